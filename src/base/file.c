@@ -1,0 +1,177 @@
+#include "base/file.h"
+
+#include "base/progress.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool failed(ms_error *error, const char *action, const char *path) {
+    return ms_fail(error, "cannot %s %s: %s", action, path, strerror(errno));
+}
+
+bool ms_file_open(ms_file *file, const char *path, ms_file_mode mode, ms_error *error) {
+    static const int flags[] = {O_RDONLY, O_RDWR | O_CREAT | O_TRUNC, O_RDWR | O_CREAT};
+    int descriptor = open(path, flags[mode] | O_CLOEXEC, 0666);
+    if (descriptor < 0) return failed(error, mode == MS_FILE_READ ? "open" : "write", path);
+    *file = (ms_file){ms_copy_text(path), descriptor};
+    return true;
+}
+
+bool ms_file_size(const ms_file *file, int64_t *size_bytes, ms_error *error) {
+    struct stat status;
+    if (fstat(file->descriptor, &status) != 0) return failed(error, "examine", file->path);
+    *size_bytes = status.st_size;
+    return true;
+}
+
+bool ms_file_read(const ms_file *file, void *into, size_t size_bytes, int64_t offset_bytes, ms_error *error) {
+    for (size_t done = 0; done < size_bytes; ms_progress()) {
+        ssize_t moved = pread(file->descriptor, (char *)into + done, size_bytes - done, offset_bytes + (off_t)done);
+        if (moved == 0) return ms_fail(error, "cannot read %s: the file is cut short", file->path);
+        if (moved < 0 && errno != EINTR) return failed(error, "read", file->path);
+        if (moved > 0) done += (size_t)moved;
+    }
+    return true;
+}
+
+bool ms_file_write(const ms_file *file, const void *from, size_t size_bytes, int64_t offset_bytes, ms_error *error) {
+    for (size_t done = 0; done < size_bytes; ms_progress()) {
+        ssize_t moved =
+            pwrite(file->descriptor, (const char *)from + done, size_bytes - done, offset_bytes + (off_t)done);
+        if (moved < 0 && errno != EINTR) return failed(error, "write", file->path);
+        if (moved > 0) done += (size_t)moved;
+    }
+    return true;
+}
+
+bool ms_file_resize(const ms_file *file, int64_t size_bytes, ms_error *error) {
+    return ftruncate(file->descriptor, size_bytes) == 0 || failed(error, "resize", file->path);
+}
+
+bool ms_file_finish(ms_file *file, ms_error *error) {
+    bool ok = fsync(file->descriptor) == 0 || failed(error, "sync", file->path);
+    if (close(file->descriptor) != 0 && ok) ok = failed(error, "close", file->path);
+    free(file->path);
+    *file = (ms_file){0};
+    return ok;
+}
+
+void ms_file_close(ms_file *file) {
+    if (file->path) close(file->descriptor);
+    free(file->path);
+    *file = (ms_file){0};
+}
+
+bool ms_file_lock(const ms_file *file, bool wait, bool *locked, ms_error *error) {
+    struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    while (!(*locked = fcntl(file->descriptor, F_OFD_SETLK, &whole) == 0)) {
+        if (errno != EAGAIN && errno != EACCES) return failed(error, "lock", file->path);
+        if (!wait) break;
+        ms_sleep_seconds(0.02);
+    }
+    return true;
+}
+
+bool ms_path_read(const char *path, size_t limit_bytes, char **text, size_t *size_bytes, ms_error *error) {
+    ms_file file = {0};
+    int64_t size = 0;
+    char *bytes = NULL;
+    bool ok = ms_file_open(&file, path, MS_FILE_READ, error) && ms_file_size(&file, &size, error);
+    if (ok && (size_t)size > limit_bytes) ok = ms_fail(error, "%s is above the limit of %zu bytes", path, limit_bytes);
+    if (ok && !(bytes = malloc((size_t)size + 1))) ok = ms_fail(error, "out of memory reading %s", path);
+    ok = ok && ms_file_read(&file, bytes, (size_t)size, 0, error);
+    ms_file_close(&file);
+    if (!ok) {
+        free(bytes);
+        return false;
+    }
+    bytes[size] = '\0';
+    *text = bytes;
+    *size_bytes = (size_t)size;
+    return true;
+}
+
+bool ms_path_replace(const char *path, const void *bytes, size_t size_bytes, ms_error *error) {
+    size_t room = strlen(path) + 32;
+    char *aside = ms_allocate(room, 1);
+    snprintf(aside, room, "%s.partial-%d", path, (int)getpid());
+    ms_file file = {0};
+    bool ok = ms_file_open(&file, aside, MS_FILE_CREATE, error) && ms_file_write(&file, bytes, size_bytes, 0, error) &&
+              ms_file_finish(&file, error) && ms_path_rename(aside, path, error);
+    ms_file_close(&file);
+    if (!ok) unlink(aside);
+    free(aside);
+    return ok;
+}
+
+bool ms_path_sync_folder(const char *path, ms_error *error) {
+    ms_file folder;
+    return ms_file_open(&folder, path, MS_FILE_READ, error) && ms_file_finish(&folder, error);
+}
+
+bool ms_path_rename(const char *from, const char *to, ms_error *error) {
+    if (rename(from, to) != 0) return ms_fail(error, "cannot rename %s to %s: %s", from, to, strerror(errno));
+    char *copy = ms_copy_text(to);
+    bool ok = ms_path_sync_folder(dirname(copy), error);
+    free(copy);
+    return ok;
+}
+
+bool ms_path_make_folders(const char *path, ms_error *error) {
+    if (ms_path_stat(path).kind == MS_PATH_FOLDER) return true;
+    char *copy = ms_copy_text(path);
+    const char *parent = dirname(copy);
+    bool ok = strcmp(parent, path) == 0 || ms_path_make_folders(parent, error);
+    if (ok && mkdir(path, 0777) != 0 && (errno != EEXIST || ms_path_stat(path).kind != MS_PATH_FOLDER))
+        ok = failed(error, "make the folder", path);
+    ok = ok && ms_path_sync_folder(parent, error);
+    free(copy);
+    return ok;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *position) {
+    (void)status, (void)type, (void)position;
+    return remove(path);
+}
+
+bool ms_path_remove(const char *path, ms_error *error) {
+    return nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT || failed(error, "remove", path);
+}
+
+ms_path_status ms_path_stat(const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0) return (ms_path_status){.kind = MS_PATH_ABSENT};
+    return (ms_path_status){S_ISDIR(status.st_mode) ? MS_PATH_FOLDER : MS_PATH_FILE, status.st_size,
+                            status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec};
+}
+
+char *ms_path_join(const char *folder, const char *name) {
+    size_t room = strlen(folder) + strlen(name) + 2;
+    char *path = ms_allocate(room, 1);
+    snprintf(path, room, "%s/%s", folder, name);
+    return path;
+}
+
+static int is_child(const struct dirent *entry) {
+    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+}
+
+bool ms_path_list(const char *path, void (*visit)(void *context, const char *name), void *context, ms_error *error) {
+    struct dirent **entries;
+    int count = scandir(path, &entries, is_child, alphasort);
+    if (count < 0) return failed(error, "list", path);
+    for (int i = 0; i < count; i++) {
+        visit(context, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return true;
+}

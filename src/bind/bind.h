@@ -1,0 +1,59 @@
+/* What the binding files share. Each fills one table of the Lua module `moonshard.native`. */
+#ifndef MS_BIND_BIND_H
+#define MS_BIND_BIND_H
+
+#include "mesh/group.h"
+#include "shard/reader.h"
+
+#include <jansson.h>
+#include <lauxlib.h>
+#include <lua.h>
+
+/* Raises a refusal at the line of the recipe, skipping built-in modules. The format is printf's. */
+_Noreturn void ms_bind_raise(lua_State *L, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Raises the error unless ok. */
+static inline void ms_bind_check(lua_State *L, bool ok, const ms_error *error) {
+    if (!ok) ms_bind_raise(L, "%s", error->message);
+}
+/* Pushes "recipe.lua:21", or "" if no recipe is running. */
+const char *ms_bind_push_where(lua_State *L);
+
+/* Registers a userdata type. `methods` become its __index, and `close`, if given, its __gc and __close. */
+void ms_bind_type(lua_State *L, const char *type, const luaL_Reg *methods, lua_CFunction close);
+/* Pushes a zeroed userdata with one user value. */
+void *ms_bind_push_object(lua_State *L, const char *type, size_t size_bytes);
+
+ms_dtype ms_bind_check_dtype(lua_State *L, int index);
+ms_shape ms_bind_check_shape(lua_State *L, int index);
+void ms_bind_push_integers(lua_State *L, const int64_t *values, int count);
+
+/* A recipe's own tensor: immutable once made, in Lua's memory. */
+typedef struct {
+    ms_dtype dtype;
+    ms_shape shape;
+    _Alignas(8) char data[];
+} ms_tensor;
+
+ms_tensor *ms_bind_push_tensor(lua_State *L, ms_dtype dtype, const ms_shape *shape); /* zeroed */
+ms_tensor *ms_bind_check_tensor(lua_State *L, int index);
+ms_tensor *ms_bind_test_tensor(lua_State *L, int index);
+
+/* Pushes a zeroed reader of `size_bytes`, which keeps the Lua value at `owner` alive. It has no finaliser. In Lua it
+ * has .dtype, .shape, .sharded and :tensor(dtype?), which reads all of one that is not sharded. */
+ms_reader *ms_bind_push_reader(lua_State *L, size_t size_bytes, int owner);
+ms_reader *ms_bind_check_reader(lua_State *L, int index);
+
+/* `mesh.native` in Lua is a mesh; this gives the group of all its ranks. */
+ms_group *ms_bind_check_mesh_group(lua_State *L, int index);
+
+/* Nulls in objects are left out unless kept. Arrays get the metatable native.json.array, which keeps empty ones so. */
+void ms_bind_push_json(lua_State *L, const json_t *json, bool keep_nulls);
+/* A new reference, or NULL with an error. Never raises. */
+json_t *ms_bind_to_json(lua_State *L, int index, ms_error *error);
+
+/* X(name): ms_bind_open_name, in src/bind/name.c, pushes the table native.name. CMake lists them in MS_BINDINGS. */
+#include "bindings.h"
+#define MS_DECLARE_BINDING(name) int ms_bind_open_##name(lua_State *L);
+MS_BINDINGS(MS_DECLARE_BINDING)
+
+#endif

@@ -1,0 +1,58 @@
+/* Starts Lua, offers it the bindings and the built-in modules, and hands the command line to moonshard.main. */
+#include "bind/bind.h"
+#include "bind/embedded.h"
+
+#include <lualib.h>
+#include <stdio.h>
+#include <string.h>
+
+static int open_native(lua_State *L) {
+    lua_newtable(L);
+#define ADD_BINDING(name)                                                                                              \
+    lua_pushcfunction(L, ms_bind_open_##name);                                                                         \
+    lua_call(L, 0, 1);                                                                                                 \
+    lua_setfield(L, -2, #name);
+    MS_BINDINGS(ADD_BINDING)
+    return 1;
+}
+
+static int search_embedded(lua_State *L) {
+    const char *stem = luaL_gsub(L, luaL_checkstring(L, 1), ".", "/");
+    const char *plain = lua_pushfstring(L, "%s.lua", stem), *folder = lua_pushfstring(L, "%s/init.lua", stem);
+    for (const ms_embedded_file *file = ms_embedded_files; file->name; file++) {
+        if (strcmp(file->name, plain) != 0 && strcmp(file->name, folder) != 0) continue;
+        const char *chunk_name = lua_pushfstring(L, "=%s", file->name);
+        if (luaL_loadbufferx(L, file->text, strlen(file->text), chunk_name, "t") != LUA_OK) lua_error(L);
+        return 1;
+    }
+    return 0;
+}
+
+static int start(lua_State *L) {
+    char **words = lua_touserdata(L, 1);
+    luaL_openlibs(L);
+    luaL_requiref(L, "moonshard.native", open_native, 0);
+    luaL_loadstring(
+        L, "local search, words = ...; table.insert(package.searchers, 2, search); require 'moonshard.main'(words)");
+    lua_pushcfunction(L, search_embedded);
+    lua_newtable(L);
+    for (int i = 0; words[i]; i++) {
+        lua_pushstring(L, words[i]);
+        lua_rawseti(L, -2, i);
+    }
+    lua_call(L, 2, 0);
+    return 0;
+}
+
+int main(int count, char **words) {
+    (void)count;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    lua_State *L = luaL_newstate();
+    if (!L) return 1;
+    lua_pushcfunction(L, start);
+    lua_pushlightuserdata(L, words);
+    int status = lua_pcall(L, 1, 0, 0);
+    if (status != LUA_OK) fprintf(stderr, "moonshard: %s\n", lua_tostring(L, -1));
+    lua_close(L);
+    return status != LUA_OK;
+}

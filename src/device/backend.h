@@ -1,0 +1,97 @@
+/* The back-end table: all that differs between the CPU and a GPU. Compiles as C and as CUDA C++.
+ *
+ * Calls queue work and return. A back end keeps the first failure of any of them, skips what follows, and reports it
+ * from `poll`. Only the main thread calls. */
+#ifndef MS_DEVICE_BACKEND_H
+#define MS_DEVICE_BACKEND_H
+
+#include "base/error.h"
+#include "device/kernels.h"
+
+/* MS_HOST is pinned where there is a GPU. MS_ELSEWHERE is memory that the back end did not allocate. */
+typedef enum { MS_DEVICE, MS_HOST, MS_DISK, MS_ELSEWHERE } ms_place;
+
+/* Kernels run on MS_COMPUTE. */
+typedef enum { MS_COMPUTE, MS_NETWORK, MS_UPLOAD, MS_DOWNLOAD, MS_STREAM_COUNT } ms_stream;
+
+/* A point in a stream's work. Serial 0 is always reached. A very old mark may stand for a later point of its stream. */
+typedef struct {
+    ms_stream stream;
+    uint64_t serial;
+} ms_mark;
+
+/* Between two ranks, sends and receives match in the order given. `peer` is an index in the group, never one's own. */
+typedef struct {
+    int peer;
+    bool send;
+    void *data;
+    size_t size_bytes;
+} ms_message;
+
+/* An all-gather: member i supplies bytes i * part_bytes up to (i + 1) * part_bytes, cut off at total_bytes. `own` holds
+ * this member's part, and may be its place in `whole`. */
+typedef struct {
+    void *whole;
+    const void *own;
+    size_t part_bytes, total_bytes;
+} ms_gather;
+
+enum { MS_LINK_ID_BYTES = 128 };
+
+typedef struct ms_backend ms_backend;
+
+#define MS_KERNEL_FIELD(name, arguments) void (*name)(ms_backend *, const arguments *);
+
+struct ms_backend {
+    char name[8];          /* "cpu" or "cuda" */
+    char description[256]; /* the processor or GPU, and the kernel paths in use */
+    uint8_t identity[16];  /* equal on two ranks exactly if they share a GPU */
+    bool host_addressable; /* whether MPI and file I/O may touch device memory */
+
+    /* 256-byte aligned; NULL if there is no room, which is no lasting failure. Release waits for work on the memory. */
+    void *(*allocate)(ms_backend *, ms_place place, size_t size_bytes);
+    void (*release)(ms_backend *, ms_place place, void *memory, size_t size_bytes);
+    /* Asks the allocator or the driver where an address, anywhere inside an allocation, physically is. */
+    ms_place (*locate)(ms_backend *, const void *address);
+    void (*capacity)(ms_backend *, size_t *free_bytes, size_t *total_bytes);
+
+    /* Between any two places in memory. A source in MS_ELSEWHERE has been read when this returns. */
+    void (*copy)(ms_backend *, ms_stream stream, void *into, const void *from, size_t size_bytes);
+    void (*zero)(ms_backend *, ms_stream stream, void *device_memory, size_t size_bytes);
+
+    ms_mark (*mark)(ms_backend *, ms_stream stream);
+    /* Later work on `stream` starts after the mark. The host does not wait. */
+    void (*await)(ms_backend *, ms_stream stream, ms_mark mark);
+    /* Never blocks. False on any failure so far, a link's included. */
+    bool (*poll)(ms_backend *, ms_mark mark, bool *reached, ms_error *error);
+
+    /* Direct links between devices (NCCL), on MS_NETWORK; NULL in a back end without them. One member makes the id, and
+     * all open the link with it. Each exchange or gather is one grouped operation. Links last until `close`. */
+    bool (*link_id)(ms_backend *, uint8_t id[MS_LINK_ID_BYTES], ms_error *error);
+    bool (*link_open)(ms_backend *, const uint8_t id[MS_LINK_ID_BYTES], int index, int size, void **link,
+                      ms_error *error);
+    void (*link_exchange)(ms_backend *, void *link, const ms_message *messages, size_t count);
+    void (*link_gather)(ms_backend *, void *link, const ms_gather *gathers, size_t count);
+
+    MS_KERNELS(MS_KERNEL_FIELD)
+
+    void (*close)(ms_backend *);
+};
+
+/* This rank among the ranks of its host. */
+typedef struct {
+    int local_rank, local_size;
+} ms_backend_options;
+
+/* Each returns NULL with an error if it cannot start. ms_cuda_open is the one export of libmoonshard_cuda.so, which
+ * uses no symbol of the host. */
+#ifdef __cplusplus
+extern "C" {
+#endif
+ms_backend *ms_cpu_open(const ms_backend_options *options, ms_error *error);
+ms_backend *ms_cuda_open(const ms_backend_options *options, ms_error *error);
+#ifdef __cplusplus
+}
+#endif
+
+#endif
