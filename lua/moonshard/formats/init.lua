@@ -1,0 +1,71 @@
+--- The checkpoint formats, and the contract between them and the rest. A format is a module in this folder.
+local native = require "moonshard.native"
+
+--- One stored tensor.
+---@class moonshard.Entry
+---@field name string the parameter's name, without container keys; `source.new` removes wrappers such as `module.`
+---@field kind "weight"|"slot"|"other"
+---@field slot string? such as `exp_avg`
+---@field reader userdata gives the bytes
+---@field key string? the name as it is stored, for messages and for writing it back
+---@field aliases string[]? other names of a tied weight that is stored once
+---@field shape integer[]? `source.new` takes this and the dtype from the reader
+---@field dtype string?
+
+--- A saved optimizer. One from before its first update has groups and no slots. Where the file keeps state by position
+--- and leaves doubt about the names, parameter N (from 0) is named `#N` in entries, groups and updates.
+---@class moonshard.SavedOptimizer
+---@field algorithm string? "adamw", "adam", "sgd", or nil if the file does not show it
+---@field groups table[] PyTorch's options (None is `native.json.null`), with `params` as a list of names
+---@field updates table<string, integer>? each parameter's update count
+---@field steps integer? calls of `step`, if the file has more to say than the source's `step`
+---@field skipped integer?
+---@field doubt string? why the positions could not be named
+
+--- What a format's `open` returns, and what `source.new` makes a source of. A source has all of these fields. To
+--- derive one from another: `source:derive { entries = ..., optimizer = false }`, where false drops a field.
+---@class moonshard.SourceFields
+---@field format string
+---@field path string
+---@field entries moonshard.Entry[]
+---@field step integer?
+---@field optimizer moonshard.SavedOptimizer?
+---@field saved_mesh table? `{ replicate, shard, tensor, ranks }`, as far as the files show
+---@field side_files table<string, string>? the text of `config.json` and `generation_config.json`, if not in files
+---@field folder string? holds the config's and the tokenizer's files; `ms.open` sets it to a checkpoint that is a folder
+---@field carried table? plain data of the format's own, which a native checkpoint stores and gives back
+---@field run table? what `ms.run` records: data position and settings, trainable set, extra
+---@field provenance table?
+
+--- `write` runs on every rank, which must all make the same calls on `output`. Each file has one owner, which alone
+--- writes it and reads the tensors in it; files go to the ranks in turn, and live state is gathered to the owner. No
+--- call on `output` raises for a failed read or write: the first failure is raised on all ranks when `write` returns.
+--- Otherwise the files are synced and published as a whole.
+---
+---     local file = output:create "name"     -- in a folder; no name if the checkpoint is this one file
+---     file:write(bytes)
+---     local crc = file:tensor(reader, { dtype =, offset =, shape =, crc32 = true })  -- dense; crc is 0 off the owner
+---     file:position()                       -- bytes so far, right on every rank
+---     file:patch(position, bytes)           -- over bytes already written
+---     file:copy(path)                       -- appends another file
+---     file:close()                          -- one file is open at a time
+---     output.ranks                          -- how many write
+---@class moonshard.Format
+---@field detect fun(path: string, kind: "file"|"folder", head: string): boolean? `head` is a file's first 64 bytes
+---@field open fun(path: string, kind: "file"|"folder"): moonshard.SourceFields local; reads the index only
+---@field write? fun(source: moonshard.Source, output: table, options: table) gets `ms.write`'s options, `like` opened
+---@field options? table<string, moonshard.Kind> what `ms.write` takes for it besides `format`, as for `check.options`
+
+local formats = {}
+
+--- In the order in which they are asked to detect a path. `ms.write`'s `format` is one of these.
+formats.names = { "native", "dcp", "hf", "torch" }
+
+---@param name string
+---@return moonshard.Format?
+function formats.get(name)
+  local file = "moonshard/formats/" .. name .. ".lua"
+  return (native.host.files[file] or native.host.files["lua/" .. file]) and require("moonshard.formats." .. name) or nil
+end
+
+return formats
