@@ -27,6 +27,9 @@ struct ms_reader {
     bool (*read)(ms_reader *reader, const ms_box *box, ms_dtype dtype, void *into, ms_error *error);
     /* Verifies that the stored bytes under the box exist and match their checksums, keeping none. May be NULL. */
     bool (*check)(ms_reader *reader, const ms_box *box, ms_error *error);
+    /* If set, one rank serves the others. Every rank of the mesh then calls it after its last read, even after none or
+     * a failure, with no other collective call since its first. */
+    void (*finish)(ms_reader *reader);
 };
 
 #endif
