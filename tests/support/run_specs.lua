@@ -1,0 +1,21 @@
+-- The recipe that runs busted inside the host. tests/run starts it.
+local tests = assert(os.getenv "MOONSHARD_TESTS", "start specs with tests/run")
+package.path = tests .. "/?.lua;" .. package.path
+local has_core, ms = pcall(require, "moonshard")
+if not has_core then ms = { rank = 0, world_size = 1, exit = os.exit } end
+package.loaded["support.rank"] = ms
+
+-- busted ends the process itself, and the ranks must end together.
+os.exit = function(code) ms.exit(code) end -- luacheck: ignore 122
+
+if os.getenv "MOONSHARD_TEST_DEVICE" == "cuda" and require("support.harness").device == "cuda" then
+  assert(ms.mesh { shard = -1 }.device == "cuda", "MOONSHARD_TEST_DEVICE is cuda, and no GPU was found")
+end
+
+for _, option in ipairs { "--seed=1", "--no-auto-insulate", "--output=support.report" } do table.insert(arg, 1, option) end
+-- After a failure, one rank's collective calls no longer match the others'.
+if ms.world_size > 1 then table.insert(arg, 1, "--no-keep-going") end
+require "busted.runner" { standalone = false }
+
+local report = require("support.harness").report
+if report.successesCount == 0 then ms.exit(report.pendingsCount > 0 and 77 or 1) end
