@@ -81,12 +81,12 @@ end
 ---@param option table
 ---@return string
 local function help_of(option)
-  local note = option.required and "required"
+  local note = option.required and " (required)" or ""
   if option.default ~= nil and option.type ~= "flag" then
     local shown = type(option.default) == "table" and table.concat(option.default, ",") or tostring(option.default)
-    note = shown ~= "" and "default: " .. shown
+    if shown ~= "" then note = " (default: " .. shown .. ")" end
   end
-  return ((option.help or "") .. (note and " (" .. note .. ")" or "")):match "^%s*(.*)"
+  return ((option.help or "") .. note):match "^%s*(.*)"
 end
 
 ---@param parser table
@@ -118,7 +118,7 @@ local function parser_for(about, options)
   for _, option in ipairs(options) do
     add_to_parser(parser, option)
     local shown = option.label .. (option.type == "list" and "..." or option.positional and "" or " ...")
-    if option.positional or option.required then usage[#usage + 1] = option.required and shown or "[" .. shown .. "]" end
+    usage[#usage + 1] = option.required and shown or option.positional and "[" .. shown .. "]" or nil
   end
   parser:argument("stray words"):args("*"):hidden(true)
   parser:option("--options", "a JSON file of options; the command line overrules it"):argname "FILE.json"
@@ -183,14 +183,15 @@ end
 ---@return table<string, any>
 local function parse(parser, words, by_word)
   local parsed, typed = parser:pparse(join_negative_numbers(words))
-  if parsed then
-    local stray = typed["stray words"][1]
-    return stray and check.refuse("%s belongs to no option. Quote a value that has spaces.", check.show(stray)) or typed
+  if not parsed then
+    local unknown = typed:match "^unknown option '%-*(.-)'"
+    local nearest = unknown and check.nearest(unknown, check.sorted_keys(by_word))
+    check.refuse("%s.%s --help lists the options.", typed:match "^[^\n]*",
+      nearest and " Did you mean --" .. nearest .. "?" or "")
   end
-  local unknown = typed:match "^unknown option '%-*(.-)'"
-  local nearest = unknown and check.nearest(unknown, check.sorted_keys(by_word))
-  return check.refuse("%s.%s --help lists the options.", typed:match "^[^\n]*",
-    nearest and " Did you mean --" .. nearest .. "?" or "")
+  local stray = typed["stray words"][1]
+  if stray then check.refuse("%s belongs to no option. Quote a value that has spaces.", check.show(stray)) end
+  return typed
 end
 
 --- Declares a recipe's options and returns their values by name: from the command line, else from
@@ -215,12 +216,14 @@ local function args(declaration, words)
   local values = typed.options and read_options_file(typed.options, by_word) or {}
   for _, option in ipairs(options) do
     local name, value = option.name, typed[option.name]
-    if value ~= nil and (option.type ~= "list" or #value > 0) then values[name] = convert(option, option.label, value) end
+    local given = value ~= nil and (option.type ~= "list" or #value > 0)
+    if given then values[name] = convert(option, option.label, value) end
     if values[name] == nil and option.default ~= nil then
       values[name] = convert(option, "the default of " .. option.label, option.default)
     end
     if values[name] == nil and option.required then
-      check.refuse("%s is required%s. --help lists the options.", option.label, option.help and ": " .. option.help or "")
+      local meaning = option.help and ": " .. option.help or ""
+      check.refuse("%s is required%s. --help lists the options.", option.label, meaning)
     end
     if values[name] == nil and option.type == "flag" then values[name] = false end
   end

@@ -28,7 +28,8 @@ function recipe.shipped(name) return native.host.files["recipes/" .. name .. ".l
 local function compile(text, path)
   local chunk, problem = load(text:gsub("^\xef\xbb\xbf", ""):gsub("^#[^\n]*", ""), "@" .. path, "t")
   if text:find "^\xff\xfe" or text:find "^\xfe\xff" then problem = path .. " is UTF-16. Save it as UTF-8." end
-  return chunk or check.refuse("%s", problem)
+  if not chunk then check.refuse("%s", problem) end
+  return chunk --[[@as function]]
 end
 
 --- Lets `require` find modules in a folder, ahead of installed ones, and records those that it loads.

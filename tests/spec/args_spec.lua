@@ -38,7 +38,9 @@ describe("ms.args", function()
   it("takes negative numbers as values", function() assert.equal(-1, parse("--save-every", "-1").save_every) end)
 
   it("takes positional words, and all of those after --", function()
-    local declaration = { { "recipe", positional = true, required = true }, { "rest", positional = true, type = "list" } }
+    local declaration = {
+      { "recipe", positional = true, required = true }, { "rest", positional = true, type = "list" },
+    }
     assert.same({ recipe = "a", rest = { "--b", "1,2", "-1" } }, args(declaration, { "a", "--", "--b", "1,2", "-1" }))
     harness.refused(function() args(declaration, {}) end, "RECIPE is required")
   end)
@@ -61,7 +63,8 @@ describe("ms.args", function()
   end)
 
   it("reads an options file as an editor saves it, below the command line in rank", function()
-    local path = options_file '\xef\xbb\xbf{\r\n"save-every": 5, "lr": 1,\r\n\r\n"no_shuffle": true, "recompute": true,\r\n"betas": [0.5, 0.6]}'
+    local path = options_file('\xef\xbb\xbf{\r\n"save-every": 5, "lr": 1,\r\n\r\n"no_shuffle": true, '
+      .. '"recompute": true,\r\n"betas": [0.5, 0.6]}')
     local values = parse("--options", path, "--lr", "2", "--no-recompute")
     assert.same({ 5, 2, false, false, { 0.5, 0.6 } },
       { values.save_every, values.lr, values.shuffle, values.recompute, values.betas })

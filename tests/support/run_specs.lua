@@ -8,11 +8,11 @@ package.loaded["support.rank"] = ms
 -- busted ends the process itself, and the ranks must end together.
 os.exit = function(code) ms.exit(code) end -- luacheck: ignore 122
 
-if os.getenv "MOONSHARD_TEST_DEVICE" == "cuda" and require("support.harness").device == "cuda" then
+if os.getenv "MOONSHARD_TEST_DEVICE" == "cuda" then
   assert(ms.mesh { shard = -1 }.device == "cuda", "MOONSHARD_TEST_DEVICE is cuda, and no GPU was found")
 end
 
-for _, option in ipairs { "--seed=1", "--no-auto-insulate", "--output=support.report" } do table.insert(arg, 1, option) end
+table.move({ "--seed=1", "--no-auto-insulate", "--output=support.report" }, 1, 3, #arg + 1, arg)
 -- After a failure, one rank's collective calls no longer match the others'.
 if ms.world_size > 1 then table.insert(arg, 1, "--no-keep-going") end
 require "busted.runner" { standalone = false }
