@@ -1,6 +1,18 @@
---- The life of a job: runs the command line, then ends all ranks together.
+--- Runs the command line, then ends all ranks together.
+local job = require "moonshard.job"
+local native = require "moonshard.native"
+
+---@param problem any
+---@return { message: string, traceback: string, refusal: boolean }
+local function describe(problem)
+  local message = tostring(problem)
+  return { message = message, traceback = debug.traceback(message, 2), refusal = native.host.is_refusal(problem) }
+end
 
 ---@param words string[] the command line, with the program at 0
 return function(words)
-  require "moonshard.cli"(words)
+  -- A rank that left by itself would strand the others.
+  rawset(os, "exit", job.exit)
+  local _, failure = xpcall(function() job.exit(require "moonshard.cli"(words)) end, describe)
+  job.fail(failure)
 end

@@ -1,6 +1,7 @@
 /* Starts Lua, offers it the bindings and the built-in modules, and hands the command line to moonshard.main. */
 #include "bind/bind.h"
 #include "bind/embedded.h"
+#include "mesh/world.h"
 
 #include <lualib.h>
 #include <stdio.h>
@@ -32,8 +33,9 @@ static int start(lua_State *L) {
     char **words = lua_touserdata(L, 1);
     luaL_openlibs(L);
     luaL_requiref(L, "moonshard.native", open_native, 0);
-    luaL_loadstring(
-        L, "local search, words = ...; table.insert(package.searchers, 2, search); require 'moonshard.main'(words)");
+    static const char boot[] = "local search, words = ...; table.insert(package.searchers, 2, search)\n"
+                               "require 'moonshard.main'(words)";
+    luaL_loadbuffer(L, boot, sizeof boot - 1, "=moonshard/boot");
     lua_pushcfunction(L, search_embedded);
     lua_newtable(L);
     for (int i = 0; words[i]; i++) {
@@ -47,12 +49,12 @@ static int start(lua_State *L) {
 int main(int count, char **words) {
     (void)count;
     setvbuf(stdout, NULL, _IOLBF, 0);
+    ms_world_start();
     lua_State *L = luaL_newstate();
-    if (!L) return 1;
+    if (!L) ms_world_abort("the host is out of memory");
     lua_pushcfunction(L, start);
     lua_pushlightuserdata(L, words);
-    int status = lua_pcall(L, 1, 0, 0);
-    if (status != LUA_OK) fprintf(stderr, "moonshard: %s\n", lua_tostring(L, -1));
-    lua_close(L);
-    return status != LUA_OK;
+    /* moonshard.main ends the process itself, so it only comes back if it is broken. */
+    lua_pcall(L, 1, 0, 0);
+    ms_world_abort("%s", lua_tostring(L, -1));
 }

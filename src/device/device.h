@@ -35,12 +35,12 @@ typedef struct {
 /* Zeroed means empty. */
 typedef struct {
     void *data;
-    size_t size_bytes;
+    size_t size_bytes, block_bytes; /* as asked for, and as allocated */
     ms_place place;
     ms_use use;
 } ms_buffer;
 
-/* `name` is "cpu" or "cuda". */
+/* `name` is "cpu", "cuda", or "shapes": a back end that counts memory and computes nothing. */
 ms_device *ms_device_open(const char *name, const ms_backend_options *options, ms_error *error);
 void ms_device_close_all(void);
 
@@ -52,6 +52,7 @@ bool ms_buffer_take(ms_device *device, ms_place place, ms_use use, size_t size_b
 void ms_buffer_give(ms_device *device, ms_buffer *buffer);
 /* Returns the memory that is kept for reuse to the back end. */
 void ms_device_trim(ms_device *device, ms_place place);
+void ms_pool_close(ms_device *device, ms_place place);
 ms_pool_usage *ms_device_usage(const ms_device *device, ms_place place);
 
 /* Later work on `stream` starts after all that is now queued on `first`. */

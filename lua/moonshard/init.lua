@@ -1,0 +1,66 @@
+--- The `moonshard` module: all that a recipe uses.
+local native = require "moonshard.native"
+
+local world = native.world.info()
+
+---@class moonshard
+---@field rank integer this process's world rank, from 0
+---@field world_size integer
+---@field version string
+local ms = { rank = world.rank, world_size = world.size, version = native.host.version }
+
+--- Prints on rank 0 only. Local.
+---@param ... any
+function ms.print(...)
+  if ms.rank == 0 then print(...) end
+end
+
+ms.exit = require("moonshard.job").exit
+ms.mesh = require("moonshard.mesh").new
+
+---@class moonshard.Tensor
+---@field shape integer[]
+---@field dtype string
+---@field totable fun(self: moonshard.Tensor): any its elements as nested lists
+
+--- A constant tensor in host memory. Local.
+---@param nested number|table equally long lists of numbers
+---@param dtype? string fp32 if omitted
+---@return moonshard.Tensor
+function ms.tensor(nested, dtype) return native.tensor.new(nested, dtype) end
+
+--- A number from 0 to below 1 that is a pure function of its keys, so equal on every rank. Local.
+---@param seed number|string
+---@param ... number|string
+---@return number
+function ms.random(seed, ...) return (native.host.random_bits(seed, ...) >> 11) * 2.0 ^ -53 end
+
+ms.json = { null = native.json.null }
+
+--- JSON text with sorted keys, in which numbers round-trip. Local.
+---@param value any
+---@param options? { indent?: integer }
+---@return string
+function ms.json.encode(value, options)
+  return native.json.encode(value, require("moonshard.check").options("ms.json.encode", options, { indent = "index?" }))
+end
+
+--- The value of JSON text. A null is absent from an object, and `ms.json.null` in a list. Local.
+---@param text string
+---@return any
+function ms.json.decode(text) return native.json.decode(text) end
+
+local LAZY = {
+  args = { "args" }, lr = { "lr" }, models = { "models" }, chat = { "chat" }, ops = { "ops" },
+  open = { "source", "open" }, average = { "source", "average" }, write = { "source", "write" },
+  run = { "run", "new" }, data = { "data", "new" }, require_version = { "version", "require" },
+}
+
+return setmetatable(ms, {
+  __index = function(_, name)
+    local where = LAZY[name]
+    if not where then return nil end
+    local module = require("moonshard." .. where[1])
+    return where[2] and module[where[2]] or module
+  end,
+})

@@ -1,0 +1,55 @@
+--- The life of a job: its clock, signals, and the ways it ends.
+local check = require "moonshard.check"
+local native = require "moonshard.native"
+
+local job = {
+  --- When this rank started, on `native.host.clock`.
+  started = native.host.clock(),
+  --- From now on SIGUSR1, SIGTERM and SIGINT only set a flag.
+  catch_signals = native.world.catch_signals,
+  --- Whether this rank has caught a signal.
+  signalled = native.world.signalled,
+}
+
+---@type fun()[]
+local last_tasks = {}
+
+--- Has `task` run before the job ends, in the order of these calls.
+---@param task fun()
+function job.at_exit(task) last_tasks[#last_tasks + 1] = task end
+
+local function run_last_tasks()
+  while #last_tasks > 0 do table.remove(last_tasks, 1)() end
+end
+
+--- Finishes pending saves, waits for every rank to get here, and ends the job with the highest of their codes.
+--- Collective over the world.
+---@param code? integer|boolean 0 if omitted
+function job.exit(code)
+  if code == nil or type(code) == "boolean" then code = code == false and 1 or 0 end
+  code = check.value("ms.exit: the code", code, "index")
+  if code > 255 then check.refuse("ms.exit: the code is %d, and must be at most 255", code) end
+  run_last_tasks()
+  local world = require("moonshard.mesh").world()
+  world:enter "exit"
+  native.world.exit(math.max(table.unpack(world:collect(code))))
+end
+
+--- Ends the job on an uncaught error. One that all ranks share is printed once; any other with its rank's traceback.
+---@param failure { message: string, traceback: string, refusal: boolean }|string
+function job.fail(failure)
+  if type(failure) == "string" then failure = { message = failure, traceback = failure, refusal = false } end
+  local met, same, first = native.world.meet_failures(failure.message)
+  if not met then native.world.abort(failure.traceback) end
+  if same and first then io.stderr:write(failure.refusal and failure.message or failure.traceback, "\n") end
+  if first and not same then
+    io.stderr:write(("moonshard: rank %d: %s\n"):format(native.world.info().rank, failure.traceback))
+  end
+  if same then
+    local finished, why = pcall(run_last_tasks)
+    if not finished and first then io.stderr:write(tostring(why), "\n") end
+  end
+  native.world.exit(1)
+end
+
+return job

@@ -1,0 +1,268 @@
+--- Meshes, and the collectives on a recipe's own values.
+local check = require "moonshard.check"
+local grid = require "moonshard.mesh.grid"
+local native = require "moonshard.native"
+local plain = require "moonshard.plain"
+
+---@class moonshard.Mesh
+---@field shape moonshard.Degrees
+---@field member boolean whether this rank is in the mesh
+---@field ranks integer[] its world ranks, in row-major order
+---@field size integer
+---@field index? integer this rank's place in `ranks`, from 0
+---@field first boolean whether this is the mesh's first rank, which commits and logs
+---@field device? "cpu"|"cuda"
+---@field transport? "mpi"|"staged"|"nccl"
+---@field fallback? string why `device = "auto"` took the CPU
+---@field timeout? number
+---@field native any
+---@field package description? string
+local Mesh = { __name = "moonshard.mesh" }
+Mesh.__index = Mesh
+
+local meshes = {}
+
+--- Starts a collective call: returns once every rank of the mesh has made the same one, and otherwise ends the job.
+---@param call string
+---@param ... any the arguments that must be equal on all ranks
+---@private
+function Mesh:enter(call, ...)
+  if not self.member then
+    check.refuse("%s: rank %d is not in this mesh. Guard the call with `if mesh.member then`.", call,
+      native.world.info().rank)
+  end
+  local words = table.pack(...)
+  for i = 1, words.n do words[i] = plain.describe(words[i]) end
+  self.native:agree(call, table.concat(words, ", "), self.timeout)
+end
+
+--- Every rank's value, in the mesh's order, inside a call that was entered.
+---@param value any
+---@return any[]
+---@private
+function Mesh:collect(value)
+  local values = self.native:all_gather(plain.encode(value))
+  for i = 1, self.size do values[i] = plain.decode(values[i]) end
+  return values
+end
+
+--- Raises on this rank what another caught. A refusal stays one, and gets this rank's line.
+---@param failure { message: string, refusal: boolean, where: string }
+local function raise(failure)
+  local prefix = failure.where .. ": "
+  if not failure.refusal then error(failure.message, 0) end
+  native.host.refuse(failure.message:sub(1, #prefix) == prefix and failure.message:sub(#prefix + 1) or failure.message)
+end
+
+---@param problem any
+---@return table
+local function as_failure(problem)
+  return { message = tostring(problem), refusal = native.host.is_refusal(problem), where = native.host.where() }
+end
+
+--- Runs local work on every rank and returns its results. If it fails anywhere, raises the first failure everywhere.
+---@param work function
+---@param ... any
+---@return any ...
+---@private
+function Mesh:together(work, ...)
+  local results = table.pack(pcall(work, ...))
+  local failure = not results[1] and as_failure(results[2])
+  if self.native:count(failure) == 0 then return table.unpack(results, 2, results.n) end
+  for _, found in ipairs(self:collect(failure)) do
+    if found then raise(found) end
+  end
+end
+
+--- Runs local work on the first rank, and gives all ranks its results or its failure.
+---@param work function
+---@param ... any
+---@return any ...
+---@private
+function Mesh:on_first(work, ...)
+  local outcome = ""
+  if self.first or native.world.info().simulated then
+    local done, bytes = pcall(function(...) return plain.encode { results = table.pack(work(...)) } end, ...)
+    outcome = done and bytes or plain.encode { failure = as_failure(bytes) }
+  end
+  local shared = plain.decode(self.native:broadcast(outcome, 0))
+  if shared.failure then raise(shared.failure) end
+  return table.unpack(shared.results, 1, shared.results.n)
+end
+
+--- This rank's peers along an axis, itself included, in order. Local.
+---@param axis "replicate"|"shard"|"tensor"
+---@return integer[]
+function Mesh:group(axis)
+  check.value("mesh:group: the axis", axis or false, grid.AXES)
+  if not self.member then check.refuse("mesh:group: rank %d is not in this mesh", native.world.info().rank) end
+  return grid.line(self.shape, self.ranks, axis, self.index)
+end
+
+--- Returns when every rank of the mesh has called it. Collective.
+function Mesh:barrier() self:enter "mesh:barrier" end
+
+--- The list of every rank's value, in the order of `mesh.ranks`. Collective.
+---@param value any numbers, strings, booleans, tensors, and tables of those
+---@return any[]
+function Mesh:all_gather(value)
+  self:enter "mesh:all_gather"
+  self:together(plain.encode, value)
+  return self:collect(value)
+end
+
+--- The value that `root` passes, on every rank. Collective.
+---@generic T
+---@param value T
+---@param root? integer a world rank; the mesh's first if omitted
+---@return T
+function Mesh:broadcast(value, root)
+  self:enter("mesh:broadcast", root)
+  root = check.value("mesh:broadcast: the root", root, "index?") or self.ranks[1]
+  for index, rank in ipairs(self.ranks) do
+    if rank == root then
+      local sends = index - 1 == self.index or native.world.info().simulated
+      local bytes = self:together(function() return sends and plain.encode(value) or "" end)
+      return plain.decode(self.native:broadcast(bytes, index - 1))
+    end
+  end
+  return check.refuse("mesh:broadcast: the root is rank %d, which is not in this mesh", root)
+end
+
+local function add(a, b) return a + b end
+local REDUCTIONS = { sum = add, mean = add, min = math.min, max = math.max }
+
+---@param values any[] one for each rank
+---@param op string
+---@return any
+local function reduce(values, op)
+  local first, parts = values[1], {}
+  local function form(value)
+    if type(value) == "table" then return plain.describe(check.sorted_keys(value)) end
+    return native.tensor.is(value) and tostring(value) or type(value)
+  end
+  for _, value in ipairs(values) do
+    check.value("mesh:all_reduce: each value", type(value) == "number" and 0 or value, "number|table|tensor")
+    if form(value) ~= form(first) then
+      check.refuse("mesh:all_reduce: the ranks' values differ in form: %s and %s", form(first), form(value))
+    end
+  end
+  if type(first) == "number" then
+    for i = 2, #values do first = REDUCTIONS[op](first, values[i]) end
+    return op == "mean" and first / #values or first
+  end
+  if type(first) ~= "table" then
+    for i, tensor in ipairs(values) do parts[i] = tensor:totable() end
+    return native.tensor.new(reduce(parts, op), first.dtype)
+  end
+  local result = {}
+  for _, key in ipairs(check.sorted_keys(first)) do
+    for i, value in ipairs(values) do parts[i] = value[key] end
+    result[key] = reduce(parts, op)
+  end
+  return result
+end
+
+--- Combines the ranks' values element by element, in the mesh's order, so all get the same bits. Collective.
+---@generic T
+---@param value T a number, a tensor, or a table of those
+---@param op? "sum"|"mean"|"min"|"max" sum if omitted
+---@return T
+function Mesh:all_reduce(value, op)
+  self:enter("mesh:all_reduce", op)
+  check.value("mesh:all_reduce: the operation", op, check.sorted_keys(REDUCTIONS))
+  self:together(check.value, "mesh:all_reduce: the value", value, "any")
+  self:together(plain.encode, value)
+  return reduce(self:collect(value), op or "sum")
+end
+
+--- This rank's memory in bytes: `device` and `host`, each with `live` and `peak` by kind (and their `total`) and
+--- `reserved`; and the device's `free` and `capacity`. All meshes on a device share it. Local.
+---@param options? { reset_peaks?: boolean } resets them after reading
+---@return table
+function Mesh:memory(options)
+  options = check.options("mesh:memory", options, { reset_peaks = "boolean?" })
+  if not self.member then check.refuse("mesh:memory: rank %d is not in this mesh", native.world.info().rank) end
+  return self.native:memory(options.reset_peaks)
+end
+
+--- The mesh as built: degrees, the ranks and hosts of each group, devices, memory by kind, and a warning where a
+--- group spans hosts needlessly. Collective.
+---@return string
+function Mesh:describe()
+  self:enter "mesh:describe"
+  local own = { host = native.world.info().host, device = self.description, memory = self:memory().device.live }
+  return require("moonshard.mesh.report").mesh(self, self:collect(own))
+end
+
+---@param options table
+---@return moonshard.Mesh
+local function build(options)
+  local world = native.world.info()
+  local shape, ranks = grid.resolve(options, world.size)
+  local mesh = setmetatable({ shape = shape, ranks = ranks, size = #ranks, member = false }, Mesh)
+  for index, rank in ipairs(ranks) do
+    if rank == world.rank then mesh.member, mesh.index = true, index - 1 end
+  end
+  mesh.first = mesh.index == 0
+  mesh.native = mesh.member and native.mesh.new({ shape.replicate, shape.shard, shape.tensor }, ranks) or nil
+  return mesh
+end
+
+--- Opens the same kind of device on every member.
+---@param mesh moonshard.Mesh
+---@param wanted "auto"|"cpu"|"cuda"
+local function attach(mesh, wanted)
+  local simulated = native.world.info().simulated
+  if wanted == "auto" then wanted = check.value("MOONSHARD_DEVICE", os.getenv "MOONSHARD_DEVICE", { "cpu", "cuda" }) end
+  if not wanted and not simulated then
+    local opened, why = native.mesh.open_device "cuda"
+    if mesh.native:count(opened) > 0 then wanted = "cuda" else mesh.fallback = why end
+  end
+  mesh.device = wanted or "cpu"
+  local backend = simulated and "shapes" or mesh.device
+  mesh:together(function()
+    local description, why = native.mesh.open_device(backend)
+    mesh.description = description
+      or check.refuse("ms.mesh: rank %d cannot use device %s: %s", native.world.info().rank, backend, why)
+  end)
+  local transport = os.getenv "MOONSHARD_TRANSPORT"
+  mesh:enter("ms.mesh", mesh.device, transport)
+  mesh.transport = mesh.native:attach(backend, transport)
+end
+
+local world
+
+--- The mesh of all ranks, without a device.
+---@return moonshard.Mesh
+function meshes.world()
+  world = world or build { shard = -1 }
+  return world
+end
+
+---@class moonshard.MeshOptions
+---@field replicate? integer 1 if omitted; one of the three degrees may be -1, for the rest of the ranks
+---@field shard? integer
+---@field tensor? integer
+---@field ranks? table a list (shard), rows (replicate x shard) or three deep (x tensor); may be a part of the world
+---@field device? "auto"|"cpu"|"cuda"
+---@field timeout? number seconds without progress that end the job; 1800 if omitted
+
+--- Builds a mesh. Collective over the world, also for ranks outside it.
+---@param options? moonshard.MeshOptions
+---@return moonshard.Mesh
+function meshes.new(options)
+  meshes.world():enter("ms.mesh", options)
+  options = check.options("ms.mesh", options, {
+    replicate = "integer?", shard = "integer?", tensor = "integer?", ranks = "table?",
+    device = { "auto", "cpu", "cuda" }, timeout = "positive?",
+  })
+  local mesh = build(options)
+  mesh.timeout = options.timeout or native.world.default_timeout
+  meshes.world():together(function()
+    if mesh.member then attach(mesh, options.device or "auto") end
+  end)
+  return mesh
+end
+
+return meshes

@@ -1,0 +1,86 @@
+/* Opens back ends, and waits for their streams. */
+#include "device/device.h"
+
+#include "base/file.h"
+#include "base/progress.h"
+#include "device/shapes.h"
+
+#include <dlfcn.h>
+#include <libgen.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { CPU, CUDA, SHAPES, KIND_COUNT };
+static ms_device devices[KIND_COUNT];
+
+/* The module lies beside the program in a build folder, and in lib/moonshard when installed. */
+static char *find_cuda_module(void) {
+    static const char *const places[] = {"libmoonshard_cuda.so", "../lib/moonshard/libmoonshard_cuda.so"};
+    char *program = realpath("/proc/self/exe", NULL), *found = NULL;
+    const char *folder = program ? dirname(program) : ".";
+    for (size_t i = 0; !found && i < sizeof places / sizeof *places; i++) {
+        char *path = ms_path_join(folder, places[i]);
+        if (ms_path_stat(path).kind == MS_PATH_FILE)
+            found = path;
+        else
+            free(path);
+    }
+    free(program);
+    return found;
+}
+
+static ms_backend *open_cuda(const ms_backend_options *options, ms_error *error) {
+    char *path = find_cuda_module();
+    if (!path) {
+        ms_error_set(error, "this build has no CUDA back end; build again where CMake finds the CUDA toolkit");
+        return NULL;
+    }
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    free(path);
+    ms_backend *(*open)(const ms_backend_options *, ms_error *) = NULL;
+    if (module) *(void **)&open = dlsym(module, "ms_cuda_open");
+    if (open) return open(options, error);
+    ms_error_set(error, "the CUDA back end does not load: %s", dlerror());
+    return NULL;
+}
+
+ms_device *ms_device_open(const char *name, const ms_backend_options *options, ms_error *error) {
+    int kind = strcmp(name, "cuda") == 0 ? CUDA : strcmp(name, "shapes") == 0 ? SHAPES : CPU;
+    ms_device *device = &devices[kind];
+    if (!device->backend)
+        device->backend = kind == CUDA  ? open_cuda(options, error)
+                          : kind == CPU ? ms_cpu_open(options, error)
+                                        : ms_shapes_open();
+    return device->backend ? device : NULL;
+}
+
+void ms_device_close_all(void) {
+    for (ms_device *device = devices; device < devices + KIND_COUNT; device++) {
+        if (!device->backend) continue;
+        ms_pool_close(device, MS_DEVICE);
+        ms_pool_close(device, MS_HOST);
+        device->backend->close(device->backend);
+        device->backend = NULL;
+    }
+}
+
+void ms_device_order(const ms_device *device, ms_stream first, ms_stream stream) {
+    device->backend->await(device->backend, stream, device->backend->mark(device->backend, first));
+}
+
+bool ms_device_wait(const ms_device *device, ms_mark mark, ms_error *error) {
+    bool reached = false;
+    while (device->backend->poll(device->backend, mark, &reached, error)) {
+        if (reached) {
+            ms_progress();
+            return true;
+        }
+        sched_yield();
+    }
+    return false;
+}
+
+bool ms_device_finish(const ms_device *device, ms_stream stream, ms_error *error) {
+    return ms_device_wait(device, device->backend->mark(device->backend, stream), error);
+}

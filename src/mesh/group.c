@@ -1,0 +1,196 @@
+#include "base/progress.h"
+#include "mesh/internal.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* MPI counts are ints, so longer messages go in parts. */
+#define PART_BYTES ((size_t)1 << 30)
+
+static ms_group *groups, *world_group;
+
+static void make_communicators(ms_group *group) {
+    MPI_Group world, members;
+    MPI_Comm_group(MPI_COMM_WORLD, &world);
+    MPI_Group_incl(world, group->size, group->ranks, &members);
+    MPI_Comm_create_group(MPI_COMM_WORLD, members, 0, &group->work);
+    MPI_Comm_dup(group->work, &group->entry);
+    MPI_Group_free(&members);
+    MPI_Group_free(&world);
+}
+
+ms_group *ms_group_of(const int *ranks, int count) {
+    size_t size_bytes = (size_t)count * sizeof *ranks;
+    for (ms_group *known = groups; known; known = known->next)
+        if (known->size == count && memcmp(known->ranks, ranks, size_bytes) == 0) return known;
+    ms_group *group = ms_allocate(1, sizeof *group);
+    *group = (ms_group){.size = count,
+                        .ranks = memcpy(ms_allocate(size_bytes, 1), ranks, size_bytes),
+                        .hash = XXH3_64bits(ranks, size_bytes),
+                        .alone = count == 1 || ms_world()->simulated,
+                        .next = groups};
+    while (ranks[group->index] != ms_world()->rank) group->index++;
+    if (!group->alone) make_communicators(group);
+    return groups = group;
+}
+
+ms_group *ms_group_world(void) {
+    if (world_group) return world_group;
+    int size = ms_world()->size, *ranks = ms_allocate((size_t)size, sizeof *ranks);
+    for (int rank = 0; rank < size; rank++) ranks[rank] = rank;
+    world_group = ms_group_of(ranks, size);
+    free(ranks);
+    return world_group;
+}
+
+void ms_group_close_all(void) {
+    for (ms_group *group; (group = groups);) {
+        groups = group->next;
+        if (!group->alone) {
+            MPI_Comm_free(&group->work);
+            MPI_Comm_free(&group->entry);
+        }
+        free(group->ranks);
+        free(group);
+    }
+    world_group = NULL;
+}
+
+int ms_group_size(const ms_group *group) { return group->size; }
+int ms_group_index(const ms_group *group) { return group->index; }
+int ms_group_world_rank(const ms_group *group, int index) { return group->ranks[index]; }
+
+/* Polls eagerly at first, and then leaves the core to others. */
+static void wait_for(const ms_group *group, MPI_Request *request, ms_activity activity) {
+    int done;
+    bool slow = false;
+    double began = ms_clock_seconds();
+    for (MPI_Test(request, &done, MPI_STATUS_IGNORE); !done; MPI_Test(request, &done, MPI_STATUS_IGNORE)) {
+        if (!slow && ms_clock_seconds() - began > 0.005) {
+            slow = true;
+            ms_watchdog_activity(activity, group);
+        }
+        if (slow)
+            ms_sleep_seconds(5e-5);
+        else
+            sched_yield();
+    }
+    ms_progress();
+    if (slow) ms_watchdog_activity(MS_WORKING, NULL);
+}
+
+static _Noreturn void report_disagreement(ms_group *group, const char *call, const char *arguments, const char *where) {
+    char own[512];
+    snprintf(own, sizeof own, "%.80s(%.280s)%s%.120s", call, arguments, *where ? " at " : "", where);
+    char *all = ms_allocate((size_t)group->size, sizeof own);
+    ms_group_all_gather(group, own, all, sizeof own);
+    if (group->index > 0) ms_sleep_seconds(10);
+    const char **texts = ms_allocate((size_t)group->size, sizeof *texts);
+    for (int i = 0; i < group->size; i++) texts[i] = all + (size_t)i * sizeof own;
+    fputs("moonshard: the ranks of a mesh made different calls:\n", stderr);
+    ms_print_by_rank(group->ranks, texts, group->size);
+    ms_world_abort("every rank of a mesh must make its collective calls in the same order, with the same arguments.");
+}
+
+void ms_group_agree(ms_group *group, const char *call, const char *arguments, const char *where,
+                    double timeout_seconds) {
+    ms_progress();
+    ms_watchdog_call(call, where, timeout_seconds);
+    if (group->alone) return;
+    uint64_t hash = XXH3_64bits_withSeed(arguments, strlen(arguments), XXH3_64bits(call, strlen(call)));
+    uint64_t bits[2] = {hash, ~hash};
+    MPI_Request request;
+    MPI_Iallreduce(MPI_IN_PLACE, bits, 2, MPI_UINT64_T, MPI_BOR, group->entry, &request);
+    wait_for(group, &request, MS_ENTERING);
+    if (bits[0] & bits[1]) report_disagreement(group, call, arguments, where);
+}
+
+bool ms_group_all_ok(ms_group *group, bool ok, ms_error *error) {
+    if (group->alone) return ok;
+    int first = ok ? group->size : group->index;
+    MPI_Request request;
+    MPI_Iallreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, group->work, &request);
+    wait_for(group, &request, MS_WAITING);
+    if (first < group->size) ms_group_broadcast(group, error, sizeof *error, first);
+    return first == group->size;
+}
+
+static int part_size(size_t size_bytes, size_t done_bytes) {
+    return (int)(size_bytes - done_bytes < PART_BYTES ? size_bytes - done_bytes : PART_BYTES);
+}
+
+void ms_group_broadcast(ms_group *group, void *data, size_t size_bytes, int root) {
+    for (size_t done = 0; !group->alone && done < size_bytes; done += PART_BYTES) {
+        MPI_Request request;
+        MPI_Ibcast((char *)data + done, part_size(size_bytes, done), MPI_BYTE, root, group->work, &request);
+        wait_for(group, &request, MS_WAITING);
+    }
+}
+
+void ms_group_all_gather(ms_group *group, const void *own, void *all, size_t size_bytes) {
+    if (size_bytes == 0) return;
+    if (group->alone) {
+        for (int i = 0; i < group->size; i++) memcpy((char *)all + (size_t)i * size_bytes, own, size_bytes);
+        return;
+    }
+    MPI_Request request;
+    MPI_Iallgather(own, (int)size_bytes, MPI_BYTE, all, (int)size_bytes, MPI_BYTE, group->work, &request);
+    wait_for(group, &request, MS_WAITING);
+}
+
+char *ms_group_gather(ms_group *group, const void *own, size_t size_bytes, int root, uint64_t *sizes_bytes) {
+    ms_group_all_gather(group, &(uint64_t){size_bytes}, sizes_bytes, sizeof *sizes_bytes);
+    int hub = root < 0 ? 0 : root;
+    size_t total_bytes = 0, count = 0;
+    for (int i = 0; i < group->size; i++) total_bytes += sizes_bytes[i];
+    char *all = root < 0 || group->index == root ? ms_allocate(total_bytes, 1) : NULL, *at = all;
+    ms_message *messages = ms_allocate((size_t)group->size, sizeof *messages);
+    for (int i = 0; all && i < group->size; at += sizes_bytes[i++]) {
+        if ((i == group->index || group->alone) && size_bytes)
+            memcpy(at, own, size_bytes);
+        else if (group->index == hub)
+            messages[count++] = (ms_message){i, false, at, sizes_bytes[i]};
+    }
+    if (group->index != hub) messages[count++] = (ms_message){hub, true, (void *)own, size_bytes};
+    ms_group_exchange(group, messages, count);
+    free(messages);
+    if (root < 0) ms_group_broadcast(group, all, total_bytes, hub);
+    return all;
+}
+
+void ms_group_sum(ms_group *group, uint64_t *values, int count) {
+    if (group->alone) return;
+    MPI_Request request;
+    MPI_Iallreduce(MPI_IN_PLACE, values, count, MPI_UINT64_T, MPI_SUM, group->work, &request);
+    wait_for(group, &request, MS_WAITING);
+}
+
+void ms_group_post(ms_group *group, const ms_message *messages, size_t count, ms_requests *posted) {
+    for (const ms_message *message = messages; !group->alone && count > 0; message++, count--) {
+        for (size_t done = 0; done < message->size_bytes; done += PART_BYTES) {
+            posted->requests = ms_grow(posted->requests, posted->count, sizeof(MPI_Request));
+            MPI_Request *request = &posted->requests[posted->count++];
+            char *data = (char *)message->data + done;
+            int size = part_size(message->size_bytes, done);
+            if (message->send)
+                MPI_Isend(data, size, MPI_BYTE, message->peer, 0, group->work, request);
+            else
+                MPI_Irecv(data, size, MPI_BYTE, message->peer, 0, group->work, request);
+        }
+    }
+}
+
+void ms_group_complete(ms_group *group, ms_requests *posted) {
+    for (size_t i = 0; i < posted->count; i++) wait_for(group, &posted->requests[i], MS_WAITING);
+    free(posted->requests);
+    *posted = (ms_requests){0};
+}
+
+void ms_group_exchange(ms_group *group, const ms_message *messages, size_t count) {
+    ms_requests posted = {0};
+    ms_group_post(group, messages, count, &posted);
+    ms_group_complete(group, &posted);
+}

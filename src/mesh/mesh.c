@@ -1,0 +1,69 @@
+#include "mesh/mesh.h"
+
+#include "mesh/internal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const char *const ms_transport_names[] = {"mpi", "staged", "nccl", NULL};
+
+void ms_mesh_init(ms_mesh *mesh, const int degrees[3], const int *ranks) {
+    int shard = degrees[MS_SHARD], tensor = degrees[MS_TENSOR], data = degrees[MS_REPLICATE] * shard, position = 0;
+    *mesh = (ms_mesh){.degree = {degrees[MS_REPLICATE], shard, tensor, data, data * tensor}};
+    const int strides[MS_AXIS_COUNT] = {shard * tensor, tensor, 1, tensor, 1};
+    while (ranks[position] != ms_world()->rank) position++;
+    int *members = ms_allocate((size_t)mesh->degree[MS_ALL], sizeof *members);
+    for (int axis = 0; axis < MS_AXIS_COUNT; axis++) {
+        mesh->index[axis] = position / strides[axis] % mesh->degree[axis];
+        for (int i = 0; i < mesh->degree[axis]; i++)
+            members[i] = ranks[position + (i - mesh->index[axis]) * strides[axis]];
+        mesh->groups[axis] = ms_group_of(members, mesh->degree[axis]);
+    }
+    free(members);
+}
+
+static bool shares_a_device(const ms_mesh *mesh) {
+    const ms_backend *backend = mesh->device->backend;
+    size_t size_bytes = sizeof backend->identity;
+    uint8_t *all = ms_allocate((size_t)mesh->degree[MS_ALL], size_bytes);
+    ms_group_all_gather(mesh->groups[MS_ALL], backend->identity, all, size_bytes);
+    uint64_t sharing = 0;
+    for (int i = 0; i < mesh->degree[MS_ALL]; i++)
+        sharing += i != mesh->index[MS_ALL] && memcmp(all + (size_t)i * size_bytes, backend->identity, size_bytes) == 0;
+    free(all);
+    ms_group_sum(mesh->groups[MS_ALL], &sharing, 1);
+    return sharing > 0;
+}
+
+static bool open_link(ms_backend *backend, ms_group *group, ms_error *error) {
+    if (group->alone || group->link) return true;
+    uint8_t id[MS_LINK_ID_BYTES] = {0};
+    if (!ms_group_all_ok(group, group->index > 0 || backend->link_id(backend, id, error), error)) return false;
+    ms_group_broadcast(group, id, sizeof id, 0);
+    void *link = NULL;
+    if (!ms_group_all_ok(group, backend->link_open(backend, id, group->index, group->size, &link, error), error))
+        return false;
+    group->link = link;
+    return true;
+}
+
+bool ms_mesh_attach(ms_mesh *mesh, ms_device *device, const char *transport, ms_error *error) {
+    ms_backend *backend = device->backend;
+    mesh->device = device;
+    const bool possible[] = {backend->host_addressable, true, backend->link_open != NULL};
+    if (ms_world()->simulated || (!transport && possible[MS_DIRECT])) {
+        mesh->transport = MS_DIRECT;
+    } else if (!transport) {
+        mesh->transport = possible[MS_LINKED] && !shares_a_device(mesh) ? MS_LINKED : MS_STAGED;
+    } else {
+        int chosen = 0;
+        while (ms_transport_names[chosen] && strcmp(ms_transport_names[chosen], transport) != 0) chosen++;
+        if (!ms_transport_names[chosen] || !possible[chosen])
+            return ms_fail(error, "MOONSHARD_TRANSPORT is %s, and this %s back end has: %sstaged%s", transport,
+                           backend->name, possible[MS_DIRECT] ? "mpi, " : "", possible[MS_LINKED] ? ", nccl" : "");
+        mesh->transport = (ms_transport)chosen;
+    }
+    for (int axis = 0; mesh->transport == MS_LINKED && axis < MS_ALL; axis++)
+        if (!ms_group_all_ok(mesh->groups[MS_ALL], open_link(backend, mesh->groups[axis], error), error)) return false;
+    return true;
+}

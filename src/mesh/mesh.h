@@ -1,0 +1,46 @@
+/* A mesh: ranks on a replicate x shard x tensor grid, their groups, and transfers between their devices. */
+#ifndef MS_MESH_MESH_H
+#define MS_MESH_MESH_H
+
+#include "device/device.h"
+#include "mesh/group.h"
+
+/* The first three are the grid's. MS_DATA joins replicate and shard, in that order; MS_ALL is the whole mesh. */
+typedef enum { MS_REPLICATE, MS_SHARD, MS_TENSOR, MS_DATA, MS_ALL, MS_AXIS_COUNT } ms_axis;
+
+typedef enum {
+    MS_DIRECT, /* MPI reads and writes device memory */
+    MS_STAGED, /* MPI, through pinned host memory */
+    MS_LINKED, /* the back end's own links */
+} ms_transport;
+
+extern const char *const ms_transport_names[];
+
+/* Owns nothing: groups and devices last as long as the process. */
+typedef struct {
+    int degree[MS_AXIS_COUNT], index[MS_AXIS_COUNT];
+    ms_group *groups[MS_AXIS_COUNT];
+    ms_device *device;
+    ms_transport transport;
+} ms_mesh;
+
+/* Collective over `ranks`, which lists the grid in row-major order and includes this rank. */
+void ms_mesh_init(ms_mesh *mesh, const int degrees[3], const int *ranks);
+/* Collective. `transport` is one of ms_transport_names, or NULL for the best that works. */
+bool ms_mesh_attach(ms_mesh *mesh, ms_device *device, const char *transport, ms_error *error);
+
+/* Device memory on its way between ranks. A transfer starts after the work now queued on MS_COMPUTE, and runs beside
+ * later work. Members of a group start their transfers in the same order. NULL is a transfer with nothing left to do.
+ */
+typedef struct ms_transfer ms_transfer;
+
+bool ms_exchange_start(const ms_mesh *mesh, ms_axis axis, const ms_message *messages, size_t count,
+                       ms_transfer **transfer, ms_error *error);
+bool ms_gather_start(const ms_mesh *mesh, ms_axis axis, const ms_gather *gathers, size_t count, ms_transfer **transfer,
+                     ms_error *error);
+/* Lets MPI move bytes; for calling between kernels. */
+void ms_transfer_advance(ms_transfer *transfer);
+/* Later work on MS_COMPUTE comes after the transfer, which becomes NULL. */
+bool ms_transfer_finish(ms_transfer **transfer, ms_error *error);
+
+#endif

@@ -1,0 +1,99 @@
+#include "base/progress.h"
+#include "mesh/internal.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static ms_world_info world = {.size = 1, .local = {0, 1}};
+static MPI_Comm failures;
+
+const ms_world_info *ms_world(void) { return &world; }
+
+static void find_local_ranks(void) {
+    MPI_Comm host;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, world.rank, MPI_INFO_NULL, &host);
+    MPI_Comm_rank(host, &world.local.local_rank);
+    MPI_Comm_size(host, &world.local.local_size);
+    MPI_Comm_free(&host);
+}
+
+void ms_world_start(void) {
+    gethostname(world.host, sizeof world.host - 1);
+    world.launched = getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
+    const char *tasks = getenv("SLURM_STEP_NUM_TASKS");
+    if (!world.launched && tasks && strcmp(tasks, "1") != 0)
+        ms_world_abort("srun started %s tasks without MPI, and each would run alone. Use srun --mpi=pmix.", tasks);
+    if (!world.launched) return;
+    int provided;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided);
+    MPI_Comm_rank(MPI_COMM_WORLD, &world.rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &world.size);
+    if (provided < MPI_THREAD_MULTIPLE) ms_world_abort("this MPI lacks MPI_THREAD_MULTIPLE, which the watchdog needs");
+    MPI_Comm_dup(MPI_COMM_WORLD, &failures);
+    find_local_ranks();
+    ms_group_world();
+    ms_watchdog_start();
+}
+
+void ms_world_simulate(int size, int rank) {
+    ms_group_close_all();
+    world.simulated = true;
+    world.size = size;
+    world.rank = rank;
+}
+
+void ms_world_stop(void) {
+    if (world.launched) ms_watchdog_stop();
+    ms_group_close_all();
+    if (!world.launched) return;
+    MPI_Comm_free(&failures);
+    MPI_Finalize();
+}
+
+void ms_world_abort(const char *format, ...) {
+    char message[16384];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    fflush(stdout);
+    if (world.size > 1)
+        fprintf(stderr, "moonshard: rank %d: %s\n", world.rank, message);
+    else
+        fprintf(stderr, "moonshard: %s\n", message);
+    if (world.launched) MPI_Abort(MPI_COMM_WORLD, 1);
+    _exit(1);
+}
+
+bool ms_world_meet_failures(uint64_t hash, bool *same, bool *first) {
+    *same = *first = true;
+    if (!world.launched) return true;
+    /* The request outlives this call if the others never come, so its buffers must too. */
+    static uint64_t own, *hashes;
+    own = hash;
+    hashes = ms_allocate((size_t)world.size, sizeof *hashes);
+    MPI_Request request;
+    MPI_Iallgather(&own, 1, MPI_UINT64_T, hashes, 1, MPI_UINT64_T, failures, &request);
+    /* Lower ranks give up sooner and end the job, so that a sub-mesh's refusal is printed once. */
+    double deadline = ms_clock_seconds() + 1.5 + 2.5 * world.rank / (world.rank + 2.0);
+    int done = 0;
+    for (; !done && ms_clock_seconds() < deadline; ms_sleep_seconds(0.001))
+        MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    for (int rank = 0; done && rank < world.size; rank++) {
+        *same = *same && hashes[rank] == hash;
+        *first = *first && !(rank < world.rank && hashes[rank] == hash);
+    }
+    return done;
+}
+
+void ms_print_by_rank(const int *ranks, const char *const *texts, int count) {
+    for (int first = 0, last = 0; first < count; first = ++last) {
+        while (last + 1 < count && ranks[last + 1] == ranks[last] + 1 && strcmp(texts[last + 1], texts[first]) == 0)
+            last++;
+        if (last > first + 1) fprintf(stderr, "  ranks %d to %d: %s\n", ranks[first], ranks[last], texts[first]);
+        for (int i = first; last <= first + 1 && i <= last; i++) fprintf(stderr, "  rank %d: %s\n", ranks[i], texts[i]);
+    }
+}
