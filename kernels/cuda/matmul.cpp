@@ -1,0 +1,197 @@
+/* Matrix products through cuBLASLt. Its matrices are column-major, so it is asked for c^T = b^T a^T. */
+#include "kernels/cuda/context.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <cublasLt.h>
+#include <map>
+#include <memory>
+
+namespace moonshard {
+namespace {
+
+constexpr uint64_t WORKSPACE_BYTES = uint64_t{32} << 20;
+constexpr size_t MOST_PLANS = 4096;
+
+template <typename Opaque> using Handle = std::unique_ptr<Opaque, cublasStatus_t (*)(Opaque *)>;
+
+struct Plan {
+    Handle<cublasLtMatmulDescOpaque_t> operation{nullptr, cublasLtMatmulDescDestroy};
+    Handle<cublasLtMatrixLayoutOpaque_t> a{nullptr, cublasLtMatrixLayoutDestroy};
+    Handle<cublasLtMatrixLayoutOpaque_t> b{nullptr, cublasLtMatrixLayoutDestroy};
+    Handle<cublasLtMatrixLayoutOpaque_t> c{nullptr, cublasLtMatrixLayoutDestroy};
+    cublasLtMatmulHeuristicResult_t choice{};
+    int choice_count = 0;
+};
+
+/* All that the choice of an algorithm may depend on. */
+using PlanKey = std::array<int64_t, 13>;
+
+} // namespace
+
+struct MatmulPlans {
+    cublasLtHandle_t handle = nullptr;
+    std::map<PlanKey, Plan> plans;
+};
+
+namespace {
+
+bool check_cublas(Context &context, cublasStatus_t status, const char *what) {
+    return status == CUBLAS_STATUS_SUCCESS ||
+           fail(context, "cuBLASLt failed on GPU %d in %s: %s", context.gpu, what, cublasLtGetStatusString(status));
+}
+
+/* Capped at 16 bytes, which is all that any algorithm needs, so that where a buffer lies does not change the plan. */
+uint32_t alignment_class(const void *data, int64_t stride_bytes = 0) {
+    uintptr_t bits = reinterpret_cast<uintptr_t>(data) | stride_bytes | 16U;
+    return static_cast<uint32_t>(bits & -bits);
+}
+
+uint32_t alignment_class(const ms_matrix &matrix) {
+    return alignment_class(matrix.data, matrix.stride * (matrix.dtype == MS_BF16 ? 2 : 4));
+}
+
+template <typename Value>
+void set_attribute(Context &context, cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name, Value value) {
+    check_cublas(context, cublasLtMatmulDescSetAttribute(operation, name, &value, sizeof value),
+                 "describing a product");
+}
+
+template <typename Value>
+void set_attribute(Context &context, cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t name,
+                   Value value) {
+    check_cublas(context, cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof value),
+                 "stating preferences");
+}
+
+/* For an operand of rows x columns. A single row's stride means nothing, but cuBLASLt checks it all the same. */
+cublasLtMatrixLayout_t make_layout(Context &context, const ms_matrix &matrix, int64_t rows, int64_t columns,
+                                   bool transposed) {
+    int64_t length = transposed ? rows : columns;
+    int64_t count = transposed ? columns : rows;
+    cublasLtMatrixLayout_t layout = nullptr;
+    check_cublas(context,
+                 cublasLtMatrixLayoutCreate(&layout, matrix.dtype == MS_BF16 ? CUDA_R_16BF : CUDA_R_32F, length, count,
+                                            count == 1 ? std::max(matrix.stride, length) : matrix.stride),
+                 "describing a matrix");
+    return layout;
+}
+
+void describe(Context &context, const ms_matmul_args &args, Plan &plan) {
+    plan.a.reset(make_layout(context, args.a, args.m, args.k, args.transpose_a));
+    plan.b.reset(make_layout(context, args.b, args.k, args.n, args.transpose_b));
+    plan.c.reset(make_layout(context, args.c, args.m, args.n, false));
+    /* CUBLAS_COMPUTE_32F is true fp32; TF32 has a compute type of its own. */
+    cublasLtMatmulDesc_t operation = nullptr;
+    if (!check_cublas(context, cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+                      "describing a product"))
+        return;
+    plan.operation.reset(operation);
+    set_attribute(context, operation, CUBLASLT_MATMUL_DESC_TRANSA, args.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set_attribute(context, operation, CUBLASLT_MATMUL_DESC_TRANSB, args.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (!args.bias) return;
+    set_attribute(context, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    /* The heuristic reads the bias's alignment off this address and never follows it: show it the class alone. */
+    set_attribute(context, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t{256} + alignment_class(args.bias));
+}
+
+/* Takes the heuristic's first answer; nothing is timed. A split sum must be added up in fp32 by a separate pass. */
+void choose_algorithm(Context &context, const ms_matmul_args &args, Plan &plan) {
+    cublasLtMatmulPreference_t preference = nullptr;
+    if (!check_cublas(context, cublasLtMatmulPreferenceCreate(&preference), "stating preferences")) return;
+    Handle<cublasLtMatmulPreferenceOpaque_t> owner(preference, cublasLtMatmulPreferenceDestroy);
+    uint32_t result_alignment = std::min(alignment_class(args.c), alignment_class(args.bias));
+    set_attribute(context, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES);
+    set_attribute(context, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                  uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    set_attribute(context, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_class(args.b));
+    set_attribute(context, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_class(args.a));
+    set_attribute(context, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result_alignment);
+    set_attribute(context, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result_alignment);
+    cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(context.matmul_plans->handle, plan.operation.get(), plan.b.get(), plan.a.get(),
+                                       plan.c.get(), plan.c.get(), preference, 1, &plan.choice, &plan.choice_count);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED)
+        plan.choice_count = 0;
+    else
+        check_cublas(context, status, "choosing an algorithm");
+}
+
+Plan &find_plan(Context &context, const ms_matmul_args &args) {
+    std::map<PlanKey, Plan> &plans = context.matmul_plans->plans;
+    if (plans.size() >= MOST_PLANS) plans.clear(); /* generation brings ever new shapes */
+    PlanKey key{args.m,
+                args.n,
+                args.k,
+                args.c.dtype,
+                args.transpose_a,
+                args.transpose_b,
+                args.a.stride,
+                args.b.stride,
+                args.c.stride,
+                alignment_class(args.a),
+                alignment_class(args.b),
+                alignment_class(args.c),
+                args.bias ? alignment_class(args.bias) : 0};
+    auto [entry, is_new] = plans.try_emplace(key);
+    if (is_new) describe(context, args, entry->second);
+    if (is_new && !context.failed) choose_algorithm(context, args, entry->second);
+    return entry->second;
+}
+
+/* False if cuBLASLt has no algorithm for it. */
+bool multiply(Context &context, const ms_matmul_args &args) {
+    Plan &plan = find_plan(context, args);
+    void *workspace = scratch(context, WORKSPACE_BYTES);
+    if (!workspace || plan.choice_count == 0) return false;
+    if (args.bias) set_attribute(context, plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias);
+    const float alpha = 1.0F;
+    const float beta = args.accumulate ? 1.0F : 0.0F;
+    check_cublas(context,
+                 cublasLtMatmul(context.matmul_plans->handle, plan.operation.get(), &alpha, args.b.data, plan.b.get(),
+                                args.a.data, plan.a.get(), &beta, args.c.data, plan.c.get(), args.c.data, plan.c.get(),
+                                &plan.choice.algo, workspace, WORKSPACE_BYTES, context.compute()),
+                 "a product");
+    return true;
+}
+
+/* c (+)= bias, which is all of the result but the product. */
+void apply_bias(Context &context, const ms_matmul_args &args) {
+    ms_matrix bias{const_cast<void *>(args.bias), args.c.dtype, 0};
+    if (args.bias && args.accumulate)
+        kernels::map(context, {MS_MAP_ADD, args.m, args.n, {args.c, bias}, {args.c}, 1.0F, 0.0F});
+    else if (args.bias)
+        kernels::cast(context, {args.m, args.n, args.c, bias});
+    else if (!args.accumulate)
+        kernels::map(context, {MS_MAP_CONSTANT, args.m, args.n, {}, {args.c}, 0.0F, 0.0F});
+}
+
+} // namespace
+
+void kernels::matmul(Context &context, const ms_matmul_args &args) {
+    if (args.m == 0 || args.n == 0 || (args.k > 0 && multiply(context, args))) return;
+    /* Few algorithms have the bias epilogue at odd shapes and alignments. */
+    apply_bias(context, args);
+    ms_matmul_args product = args;
+    product.bias = nullptr;
+    product.accumulate = true;
+    if (args.k > 0 && !multiply(context, product))
+        fail(context,
+             "cuBLASLt has no algorithm on GPU %d for a product of %" PRId64 " x %" PRId64 " and %" PRId64 " x %" PRId64
+             " in %s",
+             context.gpu, args.m, args.k, args.k, args.n, args.c.dtype == MS_BF16 ? "bf16" : "fp32");
+}
+
+std::string open_matmul(Context &context) {
+    context.matmul_plans = new MatmulPlans();
+    check_cublas(context, cublasLtCreate(&context.matmul_plans->handle), "cublasLtCreate");
+    size_t version = cublasLtGetVersion();
+    return "cuBLASLt " + std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100);
+}
+
+void close_matmul(Context &context) {
+    if (context.matmul_plans && context.matmul_plans->handle) cublasLtDestroy(context.matmul_plans->handle);
+    delete context.matmul_plans;
+}
+
+} // namespace moonshard

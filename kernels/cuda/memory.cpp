@@ -1,0 +1,127 @@
+/* Device and pinned memory, copies, and the kernels' scratch. */
+#include "kernels/cuda/context.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace moonshard {
+namespace {
+
+constexpr size_t ALIGNMENT_BYTES = 256;
+constexpr size_t SCRATCH_STEP_BYTES = size_t{32} << 20;
+
+void *allocate_memory(ms_backend *backend, ms_place place, size_t size_bytes) {
+    if (size_bytes > INT64_MAX / 2) return nullptr;
+    size_bytes = std::max(size_bytes, ALIGNMENT_BYTES);
+    void *memory = nullptr;
+    cudaError_t status =
+        place == MS_DEVICE ? cudaMalloc(&memory, size_bytes) : cudaHostAlloc(&memory, size_bytes, cudaHostAllocDefault);
+    if (status == cudaSuccess) return memory;
+    cudaGetLastError();
+    /* The system's refusal to pin an excessive size comes back under these other codes. */
+    bool no_room = status == cudaErrorMemoryAllocation ||
+                   (place == MS_HOST && (status == cudaErrorInvalidValue || status == cudaErrorOperatingSystem));
+    if (!no_room) check(context_of(backend), status, "an allocation");
+    return nullptr;
+}
+
+void release_memory(ms_backend *backend, ms_place place, void *memory, size_t /* size_bytes */) {
+    Context &context = context_of(backend);
+    if (!memory) return;
+    /* Freeing waits for the whole GPU, so after a failure NCCL's kernels must be ended first. */
+    if (!wait_until_idle(context, INFINITY) && !close_links(context)) return;
+    check(context, place == MS_DEVICE ? cudaFree(memory) : cudaFreeHost(memory), "freeing memory");
+}
+
+ms_place locate_address(ms_backend * /* backend */, const void *address) {
+    cudaPointerAttributes attributes{};
+    if (cudaPointerGetAttributes(&attributes, address) != cudaSuccess) {
+        cudaGetLastError();
+        return MS_ELSEWHERE;
+    }
+    if (attributes.type == cudaMemoryTypeDevice) return MS_DEVICE;
+    return attributes.type == cudaMemoryTypeHost ? MS_HOST : MS_ELSEWHERE;
+}
+
+void read_capacity(ms_backend *backend, size_t *free_bytes, size_t *total_bytes) {
+    *free_bytes = *total_bytes = 0;
+    check(context_of(backend), cudaMemGetInfo(free_bytes, total_bytes), "cudaMemGetInfo");
+}
+
+void queue_copy(Context &context, ms_stream stream, void *into, const void *from, size_t size_bytes) {
+    check(context, cudaMemcpyAsync(into, from, size_bytes, cudaMemcpyDefault, context.streams[stream].handle),
+          "a copy");
+}
+
+/* Given unpinned memory, the driver may wait for the stream, or may read it later. Our own slots do neither. */
+void copy_through_staging(Context &context, ms_stream stream, char *into, const char *from, size_t size_bytes) {
+    Staging &staging = context.staging;
+    for (size_t done = 0; done < size_bytes; done += Staging::SLOT_BYTES) {
+        size_t slot = staging.next++ % Staging::SLOTS;
+        if (!wait_for_mark(context, staging.marks[slot])) return;
+        char *pinned = staging.memory + slot * Staging::SLOT_BYTES;
+        size_t piece_bytes = std::min(Staging::SLOT_BYTES, size_bytes - done);
+        memcpy(pinned, from + done, piece_bytes);
+        queue_copy(context, stream, into + done, pinned, piece_bytes);
+        staging.marks[slot] = context.mark(&context, stream);
+    }
+}
+
+void copy_memory(ms_backend *backend, ms_stream stream, void *into, const void *from, size_t size_bytes) {
+    Context &context = context_of(backend);
+    if (context.failed || size_bytes == 0 || into == from) return;
+    if (locate_address(backend, from) == MS_ELSEWHERE)
+        copy_through_staging(context, stream, static_cast<char *>(into), static_cast<const char *>(from), size_bytes);
+    else
+        queue_copy(context, stream, into, from, size_bytes);
+}
+
+void zero_memory(ms_backend *backend, ms_stream stream, void *memory, size_t size_bytes) {
+    Context &context = context_of(backend);
+    if (context.failed || size_bytes == 0) return;
+    check(context, cudaMemsetAsync(memory, 0, size_bytes, context.streams[stream].handle), "zeroing memory");
+}
+
+} // namespace
+
+void *scratch(Context &context, size_t size_bytes) {
+    if (context.failed) return nullptr;
+    if (size_bytes <= context.scratch_bytes) return context.scratch;
+    if (context.scratch) check(context, cudaFreeAsync(context.scratch, context.compute()), "freeing scratch memory");
+    context.scratch = nullptr;
+    context.scratch_bytes = 0;
+    size_bytes += -size_bytes % SCRATCH_STEP_BYTES;
+    void *memory = nullptr;
+    cudaError_t status = cudaMallocAsync(&memory, size_bytes, context.compute());
+    if (status == cudaErrorMemoryAllocation)
+        fail(context,
+             "GPU %d has no room for the %zu MiB of working memory that %s needs. Use a smaller micro-batch, "
+             "recomputation or more shards.",
+             context.gpu, size_bytes >> 20, context.kernel_name);
+    if (!check(context, status, "allocating scratch memory")) return nullptr;
+    context.scratch = memory;
+    context.scratch_bytes = size_bytes;
+    return memory;
+}
+
+bool open_memory(Context &context) {
+    context.allocate = allocate_memory;
+    context.release = release_memory;
+    context.locate = locate_address;
+    context.capacity = read_capacity;
+    context.copy = copy_memory;
+    context.zero = zero_memory;
+    context.kernel_name = "every run";
+    return check(context,
+                 cudaHostAlloc(&context.staging.memory, Staging::SLOTS * Staging::SLOT_BYTES, cudaHostAllocDefault),
+                 "allocating pinned memory") &&
+           scratch(context, SCRATCH_STEP_BYTES);
+}
+
+void close_memory(Context &context) {
+    cudaFree(context.scratch);
+    cudaFreeHost(context.staging.memory);
+}
+
+} // namespace moonshard

@@ -1,0 +1,105 @@
+/* From gradients to new weights: the ordered sum, the squares for the clip norm, and the update. */
+#include "kernels/cuda/grid.cuh"
+#include "kernels/shared/elementwise.h"
+
+namespace moonshard {
+namespace {
+
+constexpr int N = WIDE<float>;
+constexpr int64_t MOST_SQUARE_BLOCKS = 4096; /* each ends with atomic additions to the same few bins */
+
+template <typename T> __global__ void __launch_bounds__(THREADS) ordered_sum_kernel(const ms_ordered_sum_args args) {
+    for_each_pack<N>(1, args.count, [&](int64_t, int64_t start) {
+        int64_t available = args.count - start;
+        Pack<float> before = args.accumulate ? load<N>(args.sum + start, available) : Pack<float>{};
+        float sums[N];
+#pragma unroll
+        for (int i = 0; i < N; i++) sums[i] = before[i];
+        for (int64_t first = 0; first < args.part_count; first += PACKS_IN_FLIGHT) {
+            Pack<T, N> packs[PACKS_IN_FLIGHT] = {};
+#pragma unroll
+            for (int next = 0; next < PACKS_IN_FLIGHT; next++) {
+                int64_t part = first + next;
+                if (part >= args.part_count) continue;
+                const T *values = part == args.own_index ? static_cast<const T *>(args.own)
+                                                         : static_cast<const T *>(args.parts) + part * args.part_stride;
+                packs[next] = load<N>(values + start, available);
+            }
+#pragma unroll
+            for (int next = 0; next < PACKS_IN_FLIGHT; next++) {
+                if (first + next >= args.part_count) continue;
+#pragma unroll
+                for (int i = 0; i < N; i++) sums[i] += packs[next][i];
+            }
+        }
+        store(args.sum + start, available, sums);
+    });
+}
+
+/* The bins are integers, so the order of the atomic additions does not matter. */
+__global__ void __launch_bounds__(MOST_ROW_THREADS) square_sum_kernel(const ms_square_sum_args args) {
+    __shared__ unsigned long long bins[MS_SQUARE_BINS];
+    unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+    unsigned threads = blockDim.x * blockDim.y;
+    for (unsigned bin = thread; bin < MS_SQUARE_BINS; bin += threads) bins[bin] = 0;
+    __syncthreads();
+    for_each_row(args.rows, [&](int64_t row) {
+        float sum = 0.0F;
+        stream_row(args.values + row * args.columns, args.columns, 0.0F, [&](const Pack<float> &pack) {
+#pragma unroll
+            for (int i = 0; i < N; i++) sum = fmaf(pack[i], pack[i], sum);
+        });
+        sum = reduce_in_team(sum, Add{});
+        if (threadIdx.x == 0) atomicAdd(&bins[ms_square_bin(sum)], ms_square_significand(sum));
+    });
+    __syncthreads();
+    for (unsigned bin = thread; bin < MS_SQUARE_BINS; bin += threads)
+        if (bins[bin] != 0) atomicAdd(reinterpret_cast<unsigned long long *>(args.bins) + bin, bins[bin]);
+}
+
+/* SLOTS is 2 for AdamW, 1 for SGD with momentum and 0 for SGD without. */
+template <int SLOTS> __global__ void __launch_bounds__(THREADS) update_kernel(const ms_update_args args) {
+    for_each_pack<N>(1, args.count, [&](int64_t, int64_t start) {
+        int64_t available = args.count - start;
+        Pack<float> old_weights = load<N>(args.weights + start, available);
+        Pack<float> gradient = load<N>(args.gradient + start, available);
+        Pack<float> old_slots[2] = {};
+#pragma unroll
+        for (int slot = 0; slot < SLOTS; slot++) old_slots[slot] = load<N>(args.slots[slot] + start, available);
+        float weights[N];
+        float slots[2][N];
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            slots[0][i] = old_slots[0][i];
+            slots[1][i] = old_slots[1][i];
+            weights[i] = SLOTS == 2
+                             ? ms_adamw_element(&args, old_weights[i], gradient[i], &slots[0][i], &slots[1][i])
+                             : ms_sgd_element(&args, old_weights[i], gradient[i], SLOTS == 1 ? &slots[0][i] : nullptr);
+        }
+        store(args.weights + start, available, weights);
+#pragma unroll
+        for (int slot = 0; slot < SLOTS; slot++) store(args.slots[slot] + start, available, slots[slot]);
+        if (args.bf16_copy) store(args.bf16_copy + start, available, weights);
+    });
+}
+
+} // namespace
+
+void kernels::ordered_sum(Context &context, const ms_ordered_sum_args &args) {
+    with_element_type(context, args.dtype, [&](auto zero) {
+        launch(context, ordered_sum_kernel<decltype(zero)>, pack_blocks<N>(1, args.count), THREADS, args);
+    });
+}
+
+void kernels::square_sum(Context &context, const ms_square_sum_args &args) {
+    dim3 block = team_block<float>(args.columns);
+    launch(context, square_sum_kernel, lesser(divide_up(args.rows, block.y), MOST_SQUARE_BLOCKS), block, args);
+}
+
+void kernels::update(Context &context, const ms_update_args &args) {
+    auto *sgd_kernel = args.slots[0] ? update_kernel<1> : update_kernel<0>;
+    launch(context, args.algorithm == MS_ADAMW ? update_kernel<2> : sgd_kernel, pack_blocks<N>(1, args.count), THREADS,
+           args);
+}
+
+} // namespace moonshard
