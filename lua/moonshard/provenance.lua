@@ -39,6 +39,11 @@ function provenance.add_module(name, text) record.modules[name] = text end
 ---@param options table<string, any>
 function provenance.set_options(options) record.options = plain_copy(options) end
 
+--- One of the recipe's options, or nil.
+---@param name string
+---@return any
+function provenance.option(name) return record.options[name] end
+
 --- The record as it stands.
 ---@return moonshard.Provenance
 function provenance.current() return plain_copy(record) end

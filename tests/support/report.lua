@@ -1,5 +1,5 @@
 -- busted's output: rank 0 lists every test. Any rank prints a failure at once, as the job may not outlive it.
-local ms = require "support.rank"
+local ms = require "moonshard"
 
 return function()
   local busted = require "busted"

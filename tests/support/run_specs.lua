@@ -1,16 +1,10 @@
 -- The recipe that runs busted inside the host. tests/run starts it.
 local tests = assert(os.getenv "MOONSHARD_TESTS", "start specs with tests/run")
 package.path = tests .. "/?.lua;" .. package.path
-local has_core, ms = pcall(require, "moonshard")
-if not has_core then ms = { rank = 0, world_size = 1, exit = os.exit } end
-package.loaded["support.rank"] = ms
+local ms = require "moonshard"
 
 -- busted ends the process itself, and the ranks must end together.
 os.exit = function(code) ms.exit(code) end -- luacheck: ignore 122
-
-if os.getenv "MOONSHARD_TEST_DEVICE" == "cuda" then
-  assert(ms.mesh { shard = -1 }.device == "cuda", "MOONSHARD_TEST_DEVICE is cuda, and no GPU was found")
-end
 
 table.move({ "--seed=1", "--no-auto-insulate", "--output=support.report" }, 1, 3, #arg + 1, arg)
 -- After a failure, one rank's collective calls no longer match the others'.

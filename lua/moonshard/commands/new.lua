@@ -1,0 +1,74 @@
+--- Copy a shipped recipe to edit, or the recipe that made a checkpoint.
+local check = require "moonshard.check"
+local ms = require "moonshard"
+local native = require "moonshard.native"
+local recipe = require "moonshard.recipe"
+
+--- Writes files, unless any of them exists.
+---@param texts table<string, string> by path
+local function write_new(texts)
+  local paths = check.sorted_keys(texts)
+  for _, path in ipairs(paths) do
+    if native.file.stat(path) then check.refuse("%s exists. Give another place for the copy.", path) end
+  end
+  for _, path in ipairs(paths) do
+    native.file.make_folders(path:match "^(.+)/" or ".")
+    native.file.replace(path, texts[path])
+  end
+end
+
+---@param name string
+---@param to string?
+---@return string report
+local function copy_shipped(name, to)
+  local path = to and native.file.stat(to) == "folder" and to .. "/" .. name .. ".lua" or to or name .. ".lua"
+  write_new { [path] = assert(recipe.shipped(name)) }
+  return ("wrote %s. Edit it, then run: moonshard %s --help"):format(path, path)
+end
+
+--- A name from a checkpoint, which must not lead out of the folder.
+---@param name any
+---@return string
+local function plain_name(name)
+  if type(name) ~= "string" or name:find "^[./]" or name:find "[./][./]" or not name:find "^[^%c]+$" then
+    check.refuse("the checkpoint names a file %s, which is no plain name. Nothing was written.", check.show(name))
+  end
+  return name
+end
+
+---@param checkpoint string
+---@param folder string
+---@return string report
+local function copy_recorded(checkpoint, folder)
+  local recorded = ms.open(checkpoint).provenance
+  if type(recorded) ~= "table" or type(recorded.recipe) ~= "table" then
+    check.refuse("%s records no recipe. Only checkpoints that a moonshard run saved do.", checkpoint)
+  end
+  local path, options = folder .. "/" .. plain_name(recorded.recipe.name), folder .. "/options.json"
+  local texts = { [options] = native.json.encode(recorded.options, { indent = 2 }) .. "\n" }
+  for name, text in pairs(check.value("the recorded modules", recorded.modules, "table")) do
+    texts[folder .. "/" .. plain_name(name):gsub("%.", "/") .. ".lua"] = check.value("a module's text", text, "string")
+  end
+  texts[path] = check.value("the recipe's text", recorded.recipe.text, "string")
+  write_new(texts)
+  return ("wrote %s. A recipe is code: read it, then run: moonshard %s --options %s"):format(
+    table.concat(check.sorted_keys(texts), ", "), path, options)
+end
+
+---@param words string[]
+---@return integer
+return function(words)
+  local shipped = recipe.built_in "recipes"
+  local args = ms.args({
+    about = "Copy a shipped recipe to edit, or write out the recipe, modules and options that a checkpoint records.",
+    { "name", positional = true, required = true, help = table.concat(shipped, ", ") .. ", or a checkpoint" },
+    { "to", positional = true, help = "the file to write (default: NAME.lua); for a checkpoint, a folder" },
+  }, words)
+  ms.print(require("moonshard.mesh").world():on_first(function()
+    if recipe.shipped(args.name) then return copy_shipped(args.name, args.to) end
+    if native.file.stat(args.name) then return copy_recorded(args.name, args.to or ".") end
+    check.refuse("%s is no shipped recipe or checkpoint. Did you mean %s? The recipes are: %s", check.show(args.name),
+      check.nearest(args.name, shipped), table.concat(shipped, ", "))
+  end))
+  return 0
+end
