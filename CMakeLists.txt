@@ -55,5 +55,7 @@ target_link_libraries(moonshard PRIVATE moonshard_core PkgConfig::LUA)
 add_subdirectory(kernels/cpu)
 add_subdirectory(kernels/cuda)
 
+include(cmake/install.cmake)
+
 enable_testing()
 add_subdirectory(tests)
