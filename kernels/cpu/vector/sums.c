@@ -1,0 +1,60 @@
+/* Sums, each in an order that only its sizes decide. */
+#include "kernels/cpu/vector/vector.h"
+
+enum { STRIP_COLUMNS = 256, SUM_PIECES = 64 };
+
+void IN_SET(column_sum)(ms_cpu *cpu, const ms_column_sum_args *args) {
+#pragma omp parallel for num_threads(ms_cpu_team(cpu, args->rows * args->columns))
+    for (int64_t start = 0; start < args->columns; start += STRIP_COLUMNS) {
+        float sums[STRIP_COLUMNS] = {0};
+        int64_t count = smaller(STRIP_COLUMNS, args->columns - start);
+        for (int64_t row = 0; row < args->rows; row++) add_scaled(sums, 1.0F, cell(args->in, row, start), count);
+        deliver(element(args->out, args->in.dtype, start), sums, count, args->accumulate);
+    }
+}
+
+void IN_SET(sum)(ms_cpu *cpu, const ms_sum_args *args) {
+    float pieces[SUM_PIECES];
+    int64_t runs = (args->count + RUN - 1) / RUN;
+#pragma omp parallel for num_threads(ms_cpu_team(cpu, args->count))
+    for (int64_t piece = 0; piece < SUM_PIECES; piece++) {
+        float buffer[RUN];
+        float total = 0.0F;
+        for (int64_t run = runs * piece / SUM_PIECES; run < runs * (piece + 1) / SUM_PIECES; run++) {
+            int64_t count = smaller(RUN, args->count - run * RUN);
+            total += sum_of(load(buffer, element(args->in, args->dtype, run * RUN), count), count);
+        }
+        pieces[piece] = total;
+    }
+    *args->out = sum_of(pieces, SUM_PIECES) / args->divisor;
+}
+
+void IN_SET(ordered_sum)(ms_cpu *cpu, const ms_ordered_sum_args *args) {
+#pragma omp parallel for num_threads(ms_cpu_team(cpu, args->count * args->part_count))
+    for (int64_t start = 0; start < args->count; start += RUN) {
+        int64_t count = smaller(RUN, args->count - start);
+        float sums[RUN];
+        if (args->accumulate) {
+            memcpy(sums, args->sum + start, (size_t)count * sizeof *sums);
+        } else {
+            memset(sums, 0, sizeof sums);
+        }
+        for (int64_t part = 0; part < args->part_count; part++) {
+            cursor from = part == args->own_index ? element(args->own, args->dtype, start)
+                                                  : element(args->parts, args->dtype, part * args->part_stride + start);
+            add_scaled(sums, 1.0F, from, count);
+        }
+        memcpy(args->sum + start, sums, (size_t)count * sizeof *sums);
+    }
+}
+
+void IN_SET(square_sum)(ms_cpu *cpu, const ms_square_sum_args *args) {
+    if (args->columns == 0) return;
+    uint64_t *bins = args->bins;
+#pragma omp parallel for reduction(+ : bins[:MS_SQUARE_BINS]) num_threads(ms_cpu_team(cpu, args->rows * args->columns))
+    for (int64_t row = 0; row < args->rows; row++) {
+        const float *values = args->values + row * args->columns;
+        float sum = dot(values, values, args->columns);
+        bins[ms_square_bin(sum)] += ms_square_significand(sum);
+    }
+}
