@@ -1,0 +1,213 @@
+--- Batches from token files, text and JSONL. All local: every rank computes the same global batch.
+local check = require "moonshard.check"
+local native = require "moonshard.native"
+local stream = require "moonshard.data.stream"
+
+local data = {}
+
+--- Conversations are padded to a multiple of this, so that a run sees few shapes.
+local LENGTH_MULTIPLE = 16
+local MAX_BATCH_TOKENS = 1 << 31
+
+---@class moonshard.Data
+---@field path string
+---@field position integer how many samples have been taken, over all epochs
+---@field samples integer how many an epoch has
+---@field seq integer
+---@field batch integer
+---@field micro_batch integer
+---@field shuffle boolean
+---@field seed integer
+---@field records table? with a template: `total`, `overlong`, `skipped`, `longest` and `first_overlong_line`
+---@field package source moonshard.Samples
+---@field package vocabulary integer?
+local Data = { __name = "moonshard.data" }
+Data.__index = Data
+
+---@param self moonshard.Data
+---@param samples integer[]
+---@return table micro_batch
+local function read_micro_batch(self, samples)
+  local firsts, counts, origin, longest = {}, {}, {}, 0
+  for row, sample in ipairs(samples) do
+    firsts[row], counts[row], origin[row] = self.source.locate(sample)
+    longest = math.max(longest, counts[row] - 1)
+  end
+  local length, file = math.min(self.seq, longest + -longest % LENGTH_MULTIPLE), self.source.file
+  local tokens, targets = file:rows(firsts, counts, length, self.vocabulary or math.maxinteger, self.source.marked)
+  if not tokens then
+    check.refuse("%s: token %d (counted from 0) is %d, and %s. Make the file again with the model's tokenizer.",
+      self.path, targets, file:at(targets), self.vocabulary
+        and ("the tokenizer has the ids 0 to %d"):format(self.vocabulary - 1) or "an id must be from 0 to 2^31 - 1")
+  end
+  return { tokens = tokens, targets = targets, origin = origin }
+end
+
+---@param self moonshard.Data
+---@param count integer
+---@param sample_at fun(place: integer): integer
+---@return table[] batch
+local function read_batch(self, count, sample_at)
+  local batch = {}
+  for first = 0, count - 1, self.micro_batch do
+    local samples = {}
+    for place = first, math.min(first + self.micro_batch, count) - 1 do samples[#samples + 1] = sample_at(place) end
+    batch[#batch + 1] = read_micro_batch(self, samples)
+  end
+  return batch
+end
+
+--- The next global batch, as a list of micro-batches of which the last may be short. It runs on into the next epoch.
+--- Local.
+---@return table[] batch
+function Data:next()
+  check.value("data:next: the object before the colon", self, "data")
+  local position = check.value("data.position", self.position, "index")
+  local batch = read_batch(self, self.batch, function(place)
+    local epoch, sample = (position + place) // self.samples, (position + place) % self.samples
+    if not self.shuffle then return sample end
+    return native.data.shuffle(sample, self.samples, native.host.random_bits("shuffle", self.seed, epoch))
+  end)
+  self.position = position + self.batch
+  return batch
+end
+
+--- Makes the next batch start at this position, which counts samples from 0 over all epochs. Local.
+---@param sample integer
+function Data:seek(sample)
+  check.value("data:seek: the object before the colon", self, "data")
+  self.position = check.value("data:seek: the sample", sample, "index")
+end
+
+--- An iterator over the batches of one pass in the file's order, or over the first `limit` of them. The last batch may
+--- be short. The position stays as it is. Local.
+---@param limit integer?
+---@return fun(): table[]?
+function Data:batches(limit)
+  check.value("data:batches: the object before the colon", self, "data")
+  local left, done = check.value("data:batches: the limit", limit, "count?") or math.maxinteger, 0
+  return function()
+    local first, count = done, math.min(self.batch, self.samples - done)
+    if count == 0 or left == 0 then return nil end
+    left, done = left - 1, done + count
+    return read_batch(self, count, function(place) return first + place end)
+  end
+end
+
+--- Two new data objects with this one's options: all but `count` samples, and those. They are drawn from all over the
+--- file, and do not depend on the seed. Local.
+---@param count integer
+---@return moonshard.Data rest
+---@return moonshard.Data held_out
+function Data:split(count)
+  check.value("data:split: the object before the colon", self, "data")
+  if check.value("data:split: the count", count, "count") >= self.samples then
+    check.refuse("cannot hold out %d samples of %s: it has only %d", count, self.path, self.samples)
+  end
+  local whole = self.source
+  local function part(first, size)
+    local copy = setmetatable({}, Data)
+    for name, value in pairs(self) do copy[name] = value end
+    copy.position, copy.samples, copy.source = 0, size, {
+      count = size,
+      fingerprint = native.host.hash(("%s %d %d"):format(whole.fingerprint, first, size)),
+      file = whole.file,
+      marked = whole.marked,
+      locate = function(sample) return whole.locate(native.data.shuffle(first + sample, whole.count, 0)) end,
+    }
+    return copy
+  end
+  return part(math.tointeger(count), self.samples - math.tointeger(count)), part(0, math.tointeger(count))
+end
+
+--- What a checkpoint records: `path`, a `fingerprint` of the tokens, `seq`, `batch`, `micro_batch`, `shuffle` and
+--- `seed`. Local.
+---@return table
+function Data:settings()
+  check.value("data:settings: the object before the colon", self, "data")
+  return { path = self.path, fingerprint = self.source.fingerprint, seq = self.seq, batch = self.batch,
+    micro_batch = self.micro_batch, shuffle = self.shuffle, seed = self.seed }
+end
+
+local KINDS = { npy = "tokens", jsonl = "records", ndjson = "records", json = "records" }
+
+--- Refuses options that do not apply to the file.
+---@param path string
+---@param kind string
+---@param options table
+local function check_applicable(path, kind, options)
+  for _, name in ipairs { "template", "field" } do
+    if options[name] and kind ~= "records" then
+      check.refuse("ms.data: %s is for JSONL, and the name of %s does not end in .jsonl", name, path)
+    end
+  end
+  if options.field and options.template then check.refuse "ms.data: give either field or template, not both" end
+  if options.overlong and not options.template then check.refuse "ms.data: overlong needs a template" end
+  if kind ~= "tokens" and not options.tokenizer then
+    check.refuse("ms.data: %s is text, and needs a tokenizer. Give one, or give a .npy file of tokens.", path)
+  end
+end
+
+---@param path string
+---@param options table
+---@return moonshard.Samples
+local function open_samples(path, options)
+  local found = native.file.stat(path)
+  if found ~= "file" then
+    check.refuse("cannot read data from %s: %s. Give one text, .jsonl or .npy file.", path,
+      found and "it is a folder" or "there is no such file")
+  end
+  local kind = KINDS[path:lower():match "%.(%w+)$"] or "text"
+  check_applicable(path, kind, options)
+  if kind == "tokens" then return stream.open(path, path, options.seq) end
+  if not options.template then
+    local field = kind == "records" and (options.field or "text") or nil
+    return stream.open(stream.tokenize(path, options.tokenizer, field), path, options.seq)
+  end
+  if type(options.template) == "string" then
+    options.template = require("moonshard.chat").named(options.template, options.tokenizer)
+  end
+  options.overlong = options.overlong or "truncate"
+  return require("moonshard.data.records").open(path, options)
+end
+
+---@class moonshard.DataOptions
+---@field seq integer how many tokens a sample has; with a template, at most
+---@field batch integer? samples in a batch, over all ranks (8)
+---@field micro_batch integer? samples in one pass of one rank (an eighth of the batch, up to 2048 tokens, at least 1)
+---@field tokenizer (moonshard.Tokenizer|string)? or its path; with a token file, ids are checked against its size
+---@field shuffle boolean? a new order in each epoch (true)
+---@field seed integer? of the order (0)
+---@field field string? the member of a JSONL record that holds its document ("text")
+---@field template (moonshard.Template|string)? makes each JSONL record a conversation; see `ms.chat`
+---@field overlong ("truncate"|"skip"|"error")? for conversations longer than `seq` ("truncate")
+
+--- Opens a `.npy` token file, a `.jsonl` file or any other file as text. Text is tokenized once and cached. Local.
+---@param path string
+---@param options moonshard.DataOptions
+---@return moonshard.Data
+function data.new(path, options)
+  check.value("ms.data: the path", path, "string")
+  local given = check.options("ms.data", options, {
+    seq = "count", batch = "count?", micro_batch = "count?", shuffle = "boolean?", seed = "integer?",
+    tokenizer = "tokenizer|string?", field = "string?", template = "function|string?",
+    overlong = { "truncate", "skip", "error" },
+  })
+  local seq, batch = given.seq, given.batch or math.max(8, given.micro_batch or 1)
+  local micro_batch = given.micro_batch or math.max(1, math.min(batch // 8, 2048 // seq))
+  if micro_batch > batch then
+    check.refuse("ms.data: micro_batch is %d, and cannot be above batch, which is %d", micro_batch, batch)
+  end
+  if batch > MAX_BATCH_TOKENS // seq then
+    check.refuse("ms.data: a batch of %d samples with seq %d is above the limit of 2^31 tokens", batch, seq)
+  end
+  if type(given.tokenizer) == "string" then given.tokenizer = require("moonshard.tokenizer").open(given.tokenizer) end
+  local source = open_samples(path, given)
+  return setmetatable({
+    path = path, position = 0, samples = source.count, records = source.records, source = source,
+    seq = seq, batch = batch, micro_batch = micro_batch, shuffle = given.shuffle ~= false, seed = given.seed or 0,
+    vocabulary = given.tokenizer and given.tokenizer.size,
+  }, Data)
+end
+
+return data

@@ -1,0 +1,259 @@
+--- Downloads `hf://` models into the cache that Hugging Face's own libraries use. All local.
+---
+--- A model's folder there has `blobs/ETAG` (the bytes), `snapshots/COMMIT/FILE` (links to them), `refs/REVISION` (a
+--- commit) and `.no_exist/COMMIT/FILE` (files that the hub said it lacks).
+local cache = require "moonshard.data.cache"
+local check = require "moonshard.check"
+local client = require "moonshard.hub.client"
+local native = require "moonshard.native"
+
+local hub = {}
+
+--- The first of `one_of` that the model has, with the files that it lists if it is an index; and `extras` if it has
+--- them.
+local WANTED = {
+  config = { one_of = { "config.json" }, extras = { "generation_config.json" } },
+  tokenizer = {
+    one_of = { "tokenizer.json" },
+    extras = { "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json" },
+  },
+  weights = {
+    one_of = { "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json" },
+    extras = { "config.json", "generation_config.json" },
+  },
+}
+
+--- A mirror may answer 404 without saying that the model lacks the file. That is remembered where only we look.
+local ABSENT, UNCONFIRMED = ".no_exist", ".moonshard_no_exist"
+
+---@class moonshard.HubModel
+---@field address string as the user gave it
+---@field id string
+---@field revision string
+---@field folder string
+---@field commit string?
+
+---@param text string?
+---@return boolean
+local function is_commit(text) return text ~= nil and #text == 40 and not text:find "[^0-9a-f]" end
+
+--- Whether a relative path stays inside its folder.
+---@param path any
+---@return boolean
+local function is_inside(path)
+  return type(path) == "string" and not path:find "%c" and not ("/" .. path .. "/"):find "/%.?%.?/"
+end
+
+---@param address string
+---@return moonshard.HubModel
+local function parse(address)
+  local id, revision = address:match "^hf://([^@]*)@(.*)$"
+  id, revision = (id or address:match "^hf://(.*)$" or ""):gsub("/$", ""), revision or "main"
+  if not (id:find "^[%w_.-]+/?[%w_.-]*$" and is_inside(id) and is_inside(revision)) then
+    check.refuse("%s is not a hub model. Write hf://owner/name, or hf://owner/name@revision.", address)
+  end
+  local folder = ("%s/models--%s"):format(client.cache_folder(), id:gsub("/", "--"))
+  local model, ref = { address = address, id = id, revision = revision, folder = folder }, folder .. "/refs/" .. revision
+  local commit = native.file.stat(ref) == "file" and native.file.read(ref):match "%x+" or revision
+  model.commit = is_commit(commit) and commit or nil
+  return model
+end
+
+---@param model moonshard.HubModel
+---@param section string
+---@param name string
+---@return string
+local function path_of(model, section, name) return ("%s/%s/%s/%s"):format(model.folder, section, model.commit, name) end
+
+---@param model moonshard.HubModel
+---@param section string
+---@param name string
+---@return boolean
+local function has(model, section, name)
+  return model.commit ~= nil and native.file.stat(path_of(model, section, name)) == "file"
+end
+
+--- The files that a cached index lists; none for any other file.
+---@param model moonshard.HubModel
+---@param name string
+---@return string[]
+local function listed_in(model, name)
+  if not name:find "%.index%.json$" then return {} end
+  local path, files = path_of(model, "snapshots", name), {}
+  local index = check.value(path, native.json.decode(native.file.read(path), { name = path }), "table")
+  for _, file in pairs(check.value(path .. ": weight_map", index.weight_map, "table")) do
+    if not is_inside(file) then check.refuse("%s lists %s, which is outside its folder", path, check.show(file)) end
+    files[file] = true
+  end
+  return check.sorted_keys(files)
+end
+
+--- Whether the cache has the files that are needed, and the extras that it knows nothing of.
+---@param model moonshard.HubModel
+---@param wanted table
+---@return boolean usable
+---@return string[] unknown
+local function survey(model, wanted)
+  local usable, unknown = false, {}
+  for _, name in ipairs(wanted.one_of) do
+    if has(model, "snapshots", name) then
+      usable = true
+      for _, file in ipairs(listed_in(model, name)) do usable = usable and has(model, "snapshots", file) end
+      break
+    end
+  end
+  for _, name in ipairs(wanted.extras) do
+    local known = has(model, "snapshots", name) or has(model, ABSENT, name) or has(model, UNCONFIRMED, name)
+    unknown[#unknown + 1] = not known and name or nil
+  end
+  return usable, unknown
+end
+
+---@param model moonshard.HubModel
+---@param name string
+---@return string
+local function url_of(model, name)
+  local function escape(byte) return ("%%%02X"):format(byte:byte()) end
+  return ("%s/%s/resolve/%s/%s"):format(client.endpoint(), model.id,
+    (model.commit or model.revision):gsub("[^%w._~-]", escape), name:gsub("[^%w._~/-]", escape))
+end
+
+--- Refuses for any response but a success.
+---@param model moonshard.HubModel
+---@param name string
+---@param response moonshard.HubResponse
+local function check_response(model, name, response)
+  local status, code = response.status, response.headers["x-error-code"]
+  if not response.trouble and status < 400 then return end
+  local token, source = client.token()
+  local token_hint = token and ("The token in %s does not give access."):format(source)
+    or "No token was sent: set HF_TOKEN, or run `hf auth login`."
+  local cause
+  if response.trouble then
+    cause = ("fetching %s from %s failed: %s.\n  Run it again to go on from where it stopped. Without a network, "
+      .. "give a local folder, or fill the cache (HF_HOME) from a host that has one."):format(name, client.endpoint(),
+      response.trouble)
+  elseif code == "GatedRepo" then
+    cause = ("it is gated. Accept its terms at %s/%s. %s"):format(client.endpoint(), model.id, token_hint)
+  elseif code == "RevisionNotFound" then
+    cause = ("it has no revision %s."):format(model.commit or model.revision)
+  elseif code == "RepoNotFound" or status == 401 then
+    cause = "there is no such model, or it is private. Check its spelling. " .. token_hint
+  else
+    cause = ("%s answered with HTTP status %d for %s. %s"):format(client.endpoint(), status, name,
+      response.headers["x-error-message"] or "")
+  end
+  check.refuse("cannot download %s: %s", model.address, cause)
+end
+
+---@param path string
+---@param text string
+local function write(path, text)
+  native.file.make_folders(path:match "^(.*)/")
+  native.file.replace(path, text)
+end
+
+--- Downloads a file unless its bytes are there already, and links it into the snapshot.
+---@param model moonshard.HubModel
+---@param name string
+---@param headers table<string, string>
+local function store(model, name, headers)
+  local etag = (headers["x-linked-etag"] or headers.etag or ""):gsub("^W/", ""):match '^"?([%w-]+)"?$'
+  local size = math.tointeger(tonumber(headers["x-linked-size"] or headers["content-length"] or ""))
+  if not (model.commit and etag and size and size >= 0) then
+    check.refuse("cannot download %s: %s did not give the commit, ETag and size of %s, as a hub does. Check "
+      .. "HF_ENDPOINT and any proxy.", model.address, client.endpoint(), name)
+  end
+  local blob = model.folder .. "/blobs/" .. etag
+  if select(2, native.file.stat(blob)) ~= size then
+    local download = { path = blob .. ".moonshard.incomplete", label = model.id .. "/" .. name, size = size }
+    if size >= 1e6 then io.stderr:write(("Downloading %s (%.1f MB)\n"):format(download.label, size / 1e6)) end
+    native.file.make_folders(model.folder .. "/blobs")
+    check_response(model, name, client.download(url_of(model, name), download))
+    native.file.rename(download.path, blob)
+  end
+  local link = path_of(model, "snapshots", name)
+  native.file.make_folders(link:match "^(.*)/")
+  native.hub.link(("../"):rep(2 + select(2, name:gsub("/", ""))) .. "blobs/" .. etag, link)
+end
+
+--- Brings one file into the cache. False if the model lacks it. The first answer fixes the commit.
+---@param model moonshard.HubModel
+---@param name string
+---@param once boolean? without retries
+---@return boolean
+local function obtain(model, name, once)
+  if has(model, "snapshots", name) then return true end
+  if has(model, ABSENT, name) then return false end
+  local response = client.head(url_of(model, name), once)
+  local commit, code = response.headers["x-repo-commit"], response.headers["x-error-code"]
+  local absent = response.status == 404 and not response.trouble and (code == nil or code == "EntryNotFound")
+  if not absent then check_response(model, name, response) end
+  if not model.commit and is_commit(commit) then
+    model.commit = commit
+    write(model.folder .. "/refs/" .. model.revision, commit)
+  end
+  if not absent then
+    store(model, name, response.headers)
+  elseif model.commit then
+    write(path_of(model, code and ABSENT or UNCONFIRMED, name), "")
+  end
+  return not absent
+end
+
+---@param model moonshard.HubModel
+---@param wanted table
+local function obtain_needed(model, wanted)
+  for _, name in ipairs(wanted.one_of) do
+    if obtain(model, name) then
+      for _, file in ipairs(listed_in(model, name)) do
+        if not obtain(model, file) then
+          check.refuse("cannot download %s: its %s lists %s, which it lacks", model.address, name, file)
+        end
+      end
+      return
+    end
+  end
+  check.refuse("cannot download %s: %s has no %s for it. Check the name and the revision.", model.address,
+    client.endpoint(), table.concat(wanted.one_of, " or "))
+end
+
+--- One process downloads while the others wait, and then find the files there.
+---@param address string
+---@param wanted table
+local function download(address, wanted)
+  local _ <close> = cache.lock((parse(address).folder:gsub("/([^/]*)$", "/.locks/%1/moonshard.lock")))
+  local model = parse(address)
+  local usable = survey(model, wanted)
+  if not usable then obtain_needed(model, wanted) end
+  for _, name in ipairs(select(2, survey(model, wanted))) do obtain(model, name, usable) end
+end
+
+--- Returns the cache's folder of a hub model, downloading what it lacks. A revision that is cached is used as it is,
+--- without asking the hub whether it has moved. Local; of the processes that share a cache, one downloads.
+---@param address string `hf://owner/name` or `hf://owner/name@revision`
+---@param what "weights"|"config"|"tokenizer"
+---@return string folder
+function hub.fetch(address, what)
+  local wanted = WANTED[check.value("hub.fetch: what is wanted", what or "", check.sorted_keys(WANTED))]
+  local model = parse(check.value("hub.fetch: the address", address, "string"))
+  local usable, unknown = survey(model, wanted)
+  if client.offline() then
+    if not usable then
+      check.refuse("cannot open %s: HF_HUB_OFFLINE is set, and the cache %s lacks its %s. Unset it, or download the "
+        .. "model there first.", address, client.cache_folder(), what)
+    end
+  elseif not usable then
+    download(address, wanted)
+  elseif #unknown > 0 then
+    -- Another program filled the cache, which may be read-only, and this host may have no network.
+    local ok, cause = pcall(download, address, wanted)
+    if not ok then
+      io.stderr:write(("Using the cached %s without %s: %s\n"):format(address, table.concat(unknown, ", "),
+        cause:match "[^\n]*"))
+    end
+  end
+  return ("%s/snapshots/%s"):format(model.folder, parse(address).commit)
+end
+
+return hub

@@ -1,0 +1,10 @@
+/* Symbolic links, which the hub's cache is made of. */
+#ifndef MS_BASE_LINK_H
+#define MS_BASE_LINK_H
+
+#include "base/error.h"
+
+/* Makes `path` a link to `target`, in place of whatever it was. */
+bool ms_path_link(const char *target, const char *path, ms_error *error);
+
+#endif
