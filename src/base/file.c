@@ -1,5 +1,6 @@
 #include "base/file.h"
 
+#include "base/fault.h"
 #include "base/progress.h"
 
 #include <dirent.h>
@@ -17,9 +18,13 @@ static bool failed(ms_error *error, const char *action, const char *path) {
     return ms_fail(error, "cannot %s %s: %s", action, path, strerror(errno));
 }
 
+static bool allowed(ms_operation operation, const char *path) { return ms_fault_allows(operation, path, NULL, NULL); }
+
 bool ms_file_open(ms_file *file, const char *path, ms_file_mode mode, ms_error *error) {
     static const int flags[] = {O_RDONLY, O_RDWR | O_CREAT | O_TRUNC, O_RDWR | O_CREAT};
-    int descriptor = open(path, flags[mode] | O_CLOEXEC, 0666);
+    /* Without O_NONBLOCK, a named pipe in a file's place would hang the job. */
+    bool go = allowed(mode == MS_FILE_READ ? MS_OPERATION_OPEN : MS_OPERATION_CREATE, path);
+    int descriptor = go ? open(path, flags[mode] | O_CLOEXEC | O_NONBLOCK, 0666) : -1;
     if (descriptor < 0) return failed(error, mode == MS_FILE_READ ? "open" : "write", path);
     *file = (ms_file){ms_copy_text(path), descriptor};
     return true;
@@ -34,7 +39,10 @@ bool ms_file_size(const ms_file *file, int64_t *size_bytes, ms_error *error) {
 
 bool ms_file_read(const ms_file *file, void *into, size_t size_bytes, int64_t offset_bytes, ms_error *error) {
     for (size_t done = 0; done < size_bytes; ms_progress()) {
-        ssize_t moved = pread(file->descriptor, (char *)into + done, size_bytes - done, offset_bytes + (off_t)done);
+        size_t part_bytes = size_bytes - done;
+        if (!ms_fault_allows(MS_OPERATION_READ, file->path, NULL, &part_bytes))
+            return failed(error, "read", file->path);
+        ssize_t moved = pread(file->descriptor, (char *)into + done, part_bytes, offset_bytes + (off_t)done);
         if (moved == 0) return ms_fail(error, "cannot read %s: the file is cut short", file->path);
         if (moved < 0 && errno != EINTR) return failed(error, "read", file->path);
         if (moved > 0) done += (size_t)moved;
@@ -42,10 +50,24 @@ bool ms_file_read(const ms_file *file, void *into, size_t size_bytes, int64_t of
     return true;
 }
 
+/* True if that changed it. */
+static bool change_direct(const ms_file *file, bool direct) {
+    int before = errno, flags = fcntl(file->descriptor, F_GETFL),
+        wanted = direct ? flags | O_DIRECT : flags & ~O_DIRECT;
+    bool changed = flags >= 0 && wanted != flags && fcntl(file->descriptor, F_SETFL, wanted) == 0;
+    errno = before;
+    return changed;
+}
+
+void ms_file_set_direct(const ms_file *file, bool direct) { change_direct(file, direct); }
+
 bool ms_file_write(const ms_file *file, const void *from, size_t size_bytes, int64_t offset_bytes, ms_error *error) {
     for (size_t done = 0; done < size_bytes; ms_progress()) {
-        ssize_t moved =
-            pwrite(file->descriptor, (const char *)from + done, size_bytes - done, offset_bytes + (off_t)done);
+        size_t part_bytes = size_bytes - done;
+        if (!ms_fault_allows(MS_OPERATION_WRITE, file->path, NULL, &part_bytes))
+            return failed(error, "write", file->path);
+        ssize_t moved = pwrite(file->descriptor, (const char *)from + done, part_bytes, offset_bytes + (off_t)done);
+        if (moved < 0 && errno == EINVAL && change_direct(file, false)) continue;
         if (moved < 0 && errno != EINTR) return failed(error, "write", file->path);
         if (moved > 0) done += (size_t)moved;
     }
@@ -56,9 +78,15 @@ bool ms_file_resize(const ms_file *file, int64_t size_bytes, ms_error *error) {
     return ftruncate(file->descriptor, size_bytes) == 0 || failed(error, "resize", file->path);
 }
 
+bool ms_file_sync(const ms_file *file, ms_error *error) {
+    return (allowed(MS_OPERATION_SYNC, file->path) && fsync(file->descriptor) == 0) ||
+           failed(error, "sync", file->path);
+}
+
 bool ms_file_finish(ms_file *file, ms_error *error) {
-    bool ok = fsync(file->descriptor) == 0 || failed(error, "sync", file->path);
-    if (close(file->descriptor) != 0 && ok) ok = failed(error, "close", file->path);
+    bool ok = ms_file_sync(file, error);
+    if ((close(file->descriptor) != 0 || !allowed(MS_OPERATION_CLOSE, file->path)) && ok)
+        ok = failed(error, "close", file->path);
     free(file->path);
     *file = (ms_file){0};
     return ok;
@@ -73,9 +101,15 @@ void ms_file_close(ms_file *file) {
 bool ms_file_lock(const ms_file *file, bool wait, bool *locked, ms_error *error) {
     struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
     while (!(*locked = fcntl(file->descriptor, F_OFD_SETLK, &whole) == 0)) {
+        if (errno == ENOSYS || errno == EOPNOTSUPP) {
+            fprintf(stderr, "moonshard: %s is on a file system without locks: a second job will not be kept out\n",
+                    file->path);
+            return *locked = true;
+        }
         if (errno != EAGAIN && errno != EACCES) return failed(error, "lock", file->path);
         if (!wait) break;
         ms_sleep_seconds(0.02);
+        ms_progress();
     }
     return true;
 }
@@ -117,8 +151,23 @@ bool ms_path_sync_folder(const char *path, ms_error *error) {
     return ms_file_open(&folder, path, MS_FILE_READ, error) && ms_file_finish(&folder, error);
 }
 
+bool ms_path_move(const char *from, const char *to, ms_error *error) {
+    return (ms_fault_allows(MS_OPERATION_RENAME, from, to, NULL) && rename(from, to) == 0) ||
+           ms_fail(error, "cannot rename %s to %s: %s", from, to, strerror(errno));
+}
+
+bool ms_path_swap(const char *a, const char *b, bool *swapped, ms_error *error) {
+    *swapped =
+        ms_fault_allows(MS_OPERATION_SWAP, a, b, NULL) && renameat2(AT_FDCWD, a, AT_FDCWD, b, RENAME_EXCHANGE) == 0;
+    return *swapped || errno == EINVAL || errno == ENOSYS || errno == EOPNOTSUPP || failed(error, "replace", b);
+}
+
+bool ms_path_link(const char *from, const char *to, ms_error *error) {
+    return (ms_fault_allows(MS_OPERATION_LINK, from, to, NULL) && link(from, to) == 0) || failed(error, "link", to);
+}
+
 bool ms_path_rename(const char *from, const char *to, ms_error *error) {
-    if (rename(from, to) != 0) return ms_fail(error, "cannot rename %s to %s: %s", from, to, strerror(errno));
+    if (!ms_path_move(from, to, error)) return false;
     char *copy = ms_copy_text(to);
     bool ok = ms_path_sync_folder(dirname(copy), error);
     free(copy);
@@ -130,7 +179,8 @@ bool ms_path_make_folders(const char *path, ms_error *error) {
     char *copy = ms_copy_text(path);
     const char *parent = dirname(copy);
     bool ok = strcmp(parent, path) == 0 || ms_path_make_folders(parent, error);
-    if (ok && mkdir(path, 0777) != 0 && (errno != EEXIST || ms_path_stat(path).kind != MS_PATH_FOLDER))
+    if (ok && !(allowed(MS_OPERATION_MAKE_FOLDER, path) && mkdir(path, 0777) == 0) &&
+        (errno != EEXIST || ms_path_stat(path).kind != MS_PATH_FOLDER))
         ok = failed(error, "make the folder", path);
     ok = ok && ms_path_sync_folder(parent, error);
     free(copy);
@@ -139,7 +189,7 @@ bool ms_path_make_folders(const char *path, ms_error *error) {
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *position) {
     (void)status, (void)type, (void)position;
-    return remove(path);
+    return allowed(MS_OPERATION_REMOVE, path) ? remove(path) : -1;
 }
 
 bool ms_path_remove(const char *path, ms_error *error) {
@@ -152,6 +202,10 @@ ms_path_status ms_path_stat(const char *path) {
     return (ms_path_status){S_ISDIR(status.st_mode) ? MS_PATH_FOLDER : MS_PATH_FILE, status.st_size,
                             status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec};
 }
+
+bool ms_path_is_missing(const char *path) { return access(path, F_OK) != 0 && errno == ENOENT; }
+
+char *ms_path_resolve(const char *path) { return realpath(path, NULL); }
 
 char *ms_path_join(const char *folder, const char *name) {
     size_t room = strlen(folder) + strlen(name) + 2;

@@ -24,6 +24,11 @@ bool ms_file_size(const ms_file *file, int64_t *size_bytes, ms_error *error);
 bool ms_file_read(const ms_file *file, void *into, size_t size_bytes, int64_t offset_bytes, ms_error *error);
 bool ms_file_write(const ms_file *file, const void *from, size_t size_bytes, int64_t offset_bytes, ms_error *error);
 bool ms_file_resize(const ms_file *file, int64_t size_bytes, ms_error *error);
+/* Bypasses the page cache where the file system allows. Writes are then fastest in multiples of this, from memory
+ * and to offsets that are such multiples; any other write turns it off again. */
+enum { MS_DIRECT_BYTES = 4096 };
+void ms_file_set_direct(const ms_file *file, bool direct);
+bool ms_file_sync(const ms_file *file, ms_error *error);
 /* Syncs and closes: the way to end a file that was written. */
 bool ms_file_finish(ms_file *file, ms_error *error);
 /* Repeatable. */
@@ -37,6 +42,10 @@ bool ms_path_read(const char *path, size_t limit_bytes, char **text, size_t *siz
 bool ms_path_replace(const char *path, const void *bytes, size_t size_bytes, ms_error *error);
 /* Renames, then syncs the folder that holds `to`. */
 bool ms_path_rename(const char *from, const char *to, ms_error *error);
+/* These three sync nothing. A swap is atomic; `*swapped` is false, with no error, where the file system has none. */
+bool ms_path_move(const char *from, const char *to, ms_error *error);
+bool ms_path_swap(const char *a, const char *b, bool *swapped, ms_error *error);
+bool ms_path_link(const char *from, const char *to, ms_error *error);
 bool ms_path_sync_folder(const char *path, ms_error *error);
 bool ms_path_make_folders(const char *path, ms_error *error);
 /* A file, a link or a whole folder. An absent path is fine. */
@@ -50,6 +59,10 @@ typedef struct {
 
 /* Follows links. */
 ms_path_status ms_path_stat(const char *path);
+/* Known not to exist, which is more than that it cannot be examined. */
+bool ms_path_is_missing(const char *path);
+/* The absolute path without links, for the caller to free; NULL if nothing is there. */
+char *ms_path_resolve(const char *path);
 /* "folder/name", for the caller to free. */
 char *ms_path_join(const char *folder, const char *name);
 /* Calls `visit` with each name in the folder, in byte order. */

@@ -4,9 +4,27 @@
 
 #include <stdlib.h>
 
-#define LOCK "moonshard.lock"
+#define HANDLE "moonshard.file"
 
+/* The bytes that the file has of that range. */
+static int read_range(lua_State *L) {
+    const char *path = luaL_checkstring(L, 1);
+    int64_t offset_bytes = luaL_checkinteger(L, 2), wanted_bytes = luaL_checkinteger(L, 3), size_bytes = 0;
+    luaL_argcheck(L, offset_bytes >= 0 && wanted_bytes >= 0 && wanted_bytes <= 1 << 30, 2, "out of range");
+    ms_file *file = ms_bind_push_object(L, HANDLE, sizeof *file);
+    lua_toclose(L, -1);
+    ms_error error;
+    ms_bind_check(L, ms_file_open(file, path, MS_FILE_READ, &error) && ms_file_size(file, &size_bytes, &error), &error);
+    size_t found_bytes = (size_t)ms_max(0, ms_min(wanted_bytes, size_bytes - offset_bytes));
+    char *bytes = lua_newuserdatauv(L, found_bytes, 0);
+    ms_bind_check(L, ms_file_read(file, bytes, found_bytes, offset_bytes, &error), &error);
+    lua_pushlstring(L, bytes, found_bytes);
+    return 1;
+}
+
+/* read(path) or read(path, offset, size) */
 static int file_read(lua_State *L) {
+    if (lua_gettop(L) > 1) return read_range(L);
     char *text;
     size_t size_bytes;
     ms_error error;
@@ -28,6 +46,63 @@ static int file_rename(lua_State *L) {
     ms_error error;
     ms_bind_check(L, ms_path_rename(luaL_checkstring(L, 1), luaL_checkstring(L, 2), &error), &error);
     return 0;
+}
+
+static int file_move(lua_State *L) {
+    ms_error error;
+    ms_bind_check(L, ms_path_move(luaL_checkstring(L, 1), luaL_checkstring(L, 2), &error), &error);
+    return 0;
+}
+
+/* swap(a, b) -> false if the file system cannot */
+static int file_swap(lua_State *L) {
+    ms_error error;
+    bool swapped;
+    ms_bind_check(L, ms_path_swap(luaL_checkstring(L, 1), luaL_checkstring(L, 2), &swapped, &error), &error);
+    lua_pushboolean(L, swapped);
+    return 1;
+}
+
+static int file_link(lua_State *L) {
+    ms_error error;
+    ms_bind_check(L, ms_path_link(luaL_checkstring(L, 1), luaL_checkstring(L, 2), &error), &error);
+    return 0;
+}
+
+/* sync(path): a file or a folder */
+static int file_sync(lua_State *L) {
+    ms_error error;
+    ms_bind_check(L, ms_path_sync_folder(luaL_checkstring(L, 1), &error), &error);
+    return 0;
+}
+
+static int end_file_with(lua_State *L, const char *path, int64_t offset_bytes, int bytes_index) {
+    size_t size_bytes;
+    const char *bytes = luaL_checklstring(L, bytes_index, &size_bytes);
+    ms_file file = {0};
+    ms_error error;
+    bool ok = ms_file_open(&file, path, MS_FILE_UPDATE, &error) && ms_file_resize(&file, offset_bytes, &error) &&
+              ms_file_write(&file, bytes, size_bytes, offset_bytes, &error);
+    ms_file_close(&file);
+    ms_bind_check(L, ok, &error);
+    return 0;
+}
+
+/* write_at(path, offset, bytes): ends the file with these bytes. Like append, it syncs nothing. */
+static int file_write_at(lua_State *L) { return end_file_with(L, luaL_checkstring(L, 1), luaL_checkinteger(L, 2), 3); }
+
+/* append(path, bytes) */
+static int file_append(lua_State *L) {
+    const char *path = luaL_checkstring(L, 1);
+    return end_file_with(L, path, ms_path_stat(path).size_bytes, 2);
+}
+
+/* resolve(path) -> the absolute path without links, or nil */
+static int file_resolve(lua_State *L) {
+    char *path = ms_path_resolve(luaL_checkstring(L, 1));
+    lua_pushstring(L, path);
+    free(path);
+    return 1;
 }
 
 static int file_make_folders(lua_State *L) {
@@ -69,8 +144,8 @@ static int file_list(lua_State *L) {
     return 1;
 }
 
-static int lock_close(lua_State *L) {
-    ms_file_close(luaL_checkudata(L, 1, LOCK));
+static int handle_close(lua_State *L) {
+    ms_file_close(luaL_checkudata(L, 1, HANDLE));
     return 0;
 }
 
@@ -78,7 +153,7 @@ static int lock_close(lua_State *L) {
 static int file_lock(lua_State *L) {
     const char *path = luaL_checkstring(L, 1);
     bool wait = lua_toboolean(L, 2), locked = false;
-    ms_file *file = ms_bind_push_object(L, LOCK, sizeof *file);
+    ms_file *file = ms_bind_push_object(L, HANDLE, sizeof *file);
     ms_error error;
     bool ok = ms_file_open(file, path, MS_FILE_UPDATE, &error) && ms_file_lock(file, wait, &locked, &error);
     if (!locked) ms_file_close(file);
@@ -91,13 +166,20 @@ int ms_bind_open_file(lua_State *L) {
     static const luaL_Reg functions[] = {{"read", file_read},
                                          {"replace", file_replace},
                                          {"rename", file_rename},
+                                         {"append", file_append},
+                                         {"move", file_move},
+                                         {"swap", file_swap},
+                                         {"link", file_link},
+                                         {"sync", file_sync},
+                                         {"write_at", file_write_at},
+                                         {"resolve", file_resolve},
                                          {"make_folders", file_make_folders},
                                          {"remove", file_remove},
                                          {"stat", file_stat},
                                          {"list", file_list},
                                          {"lock", file_lock},
                                          {NULL, NULL}};
-    ms_bind_type(L, LOCK, (luaL_Reg[]){{"close", lock_close}, {NULL, NULL}}, lock_close);
+    ms_bind_type(L, HANDLE, (luaL_Reg[]){{"close", handle_close}, {NULL, NULL}}, handle_close);
     luaL_newlib(L, functions);
     return 1;
 }

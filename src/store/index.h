@@ -10,14 +10,24 @@
 typedef enum {
     MS_CODEC_RAW,
     MS_CODEC_ZSTD,   /* zstd frames of any size, decoded as a stream */
-    MS_CODEC_PLANES, /* store/planes.h; at most MS_PIECE_BYTES */
+    MS_CODEC_BLOCKS, /* the native format's, each with its own checksum */
 } ms_codec;
 
 typedef enum {
     MS_CHECKSUM_NONE,
     MS_CHECKSUM_CRC32, /* zip's, of the content */
-    MS_CHECKSUM_XXH3,  /* of the stored bytes; not with MS_CODEC_ZSTD */
 } ms_checksum_kind;
+
+enum { MS_BLOCK_BYTES = 256 << 10 };
+
+/* MS_BLOCK_BYTES of content, or fewer at an extent's end. One that is stored in fewer bytes is in base/planes.h's form.
+ */
+typedef struct {
+    int64_t offset_bytes;
+    uint64_t checksum; /* XXH3 of the stored bytes */
+    uint32_t stored_bytes;
+    bool verified;
+} ms_block;
 
 /* A run of stored bytes. Its content is `size_bytes` of what they decode to, after the first `skip_bytes`. For
  * MS_CODEC_RAW, stored_bytes and skip_bytes are not used. */
@@ -27,7 +37,9 @@ typedef struct {
     ms_codec codec;
     ms_checksum_kind checksum_kind;
     uint64_t checksum;
-    bool verified; /* set by the first read or check, so that chunks that share an extent verify it once */
+    bool verified;    /* set by the first read or check, so that chunks that share an extent verify it once */
+    ms_block *blocks; /* these two for MS_CODEC_BLOCKS only */
+    size_t element_bytes;
 } ms_extent;
 
 /* One box of a tensor, within an extent's content. */
@@ -95,6 +107,12 @@ ms_stored_tensor *ms_index_add_tensor(ms_index *index, const char *key, ms_dtype
 bool ms_index_add_chunk(ms_stored_tensor *tensor, const ms_chunk *chunk, ms_error *error);
 /* Ends the adding of tensors and chunks. Refuses a tensor whose chunks do not cover it exactly once. */
 bool ms_index_finish(ms_index *index, ms_error *error);
+
+/* Closes the shared descriptors. A file that has changed by the time it is opened again is refused. */
+void ms_index_close_files(void);
+
+/* Sets the message that tells damage from a failure that may pass, and is false. */
+#define ms_damaged(error, path, format, ...) ms_fail(error, "%s is damaged: " format, path, ##__VA_ARGS__)
 
 /* For headers inside an extent, which need not have been added. Neither looks at the checksum. */
 bool ms_extent_read(ms_index *index, const ms_extent *extent, void *into, size_t size_bytes, int64_t offset_bytes,

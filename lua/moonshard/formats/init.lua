@@ -6,7 +6,7 @@ local native = require "moonshard.native"
 ---@field name string the parameter's name, without container keys; `source.new` removes wrappers such as `module.`
 ---@field kind "weight"|"slot"|"other"
 ---@field slot string? such as `exp_avg`
----@field reader userdata gives the bytes
+---@field reader any gives the bytes
 ---@field key string? the name as it is stored, for messages and for writing it back
 ---@field aliases string[]? other names of a tied weight that is stored once
 ---@field shape integer[]? `source.new` takes this and the dtype from the reader
@@ -36,6 +36,11 @@ local native = require "moonshard.native"
 ---@field carried table? plain data of the format's own, which a native checkpoint stores and gives back
 ---@field run table? what `ms.run` records: data position and settings, trainable set, extra
 ---@field provenance table?
+---@field inputs string[]? other paths than `path` that the tensors are read from, which a write must not replace
+---@field tokenizer_place string? a folder, a file or a hub name
+---@field tokenizer_checksums table<string, string>? of the files there, by name
+---@field tokenizer_texts table<string, string>? those files, once read
+---@field mesh moonshard.Mesh? only its first rank can read the tensors
 
 --- `write` runs on every rank, which must all make the same calls on `output`. Each file has one owner, which alone
 --- writes it and reads the tensors in it; files go to the ranks in turn, and live state is gathered to the owner. No
@@ -49,6 +54,7 @@ local native = require "moonshard.native"
 ---     file:patch(position, bytes)           -- over bytes already written
 ---     file:copy(path)                       -- appends another file
 ---     file:close()                          -- one file is open at a time
+---     output:side_files(source, like)       -- the files of the config and the tokenizer
 ---     output.ranks                          -- how many write
 ---@class moonshard.Format
 ---@field detect fun(path: string, kind: "file"|"folder", head: string): boolean? `head` is a file's first 64 bytes
@@ -62,10 +68,19 @@ local formats = {}
 formats.names = { "native", "dcp", "hf", "torch" }
 
 ---@param name string
+---@return moonshard.Format
+function formats.get(name) return require("moonshard.formats." .. name) end
+
+--- The format of a path that exists, if it has one. Local.
+---@param path string
+---@param kind "file"|"folder"
 ---@return moonshard.Format?
-function formats.get(name)
-  local file = "moonshard/formats/" .. name .. ".lua"
-  return (native.host.files[file] or native.host.files["lua/" .. file]) and require("moonshard.formats." .. name) or nil
+function formats.detect(path, kind)
+  local head = kind == "file" and native.file.read(path, 0, 64) or ""
+  for _, name in ipairs(formats.names) do
+    local built = native.host.files["moonshard/formats/" .. name .. ".lua"]
+    if built and formats.get(name).detect(path, kind, head) then return formats.get(name) end
+  end
 end
 
 return formats

@@ -1,0 +1,32 @@
+--- `model:export`: a Hugging Face folder of the live weights. They are gathered to the mesh's first rank piece by
+--- piece, so only that rank needs to see the folder.
+local check = require "moonshard.check"
+local hf = require "moonshard.formats.hf"
+local live = require "moonshard.store.live"
+local load = require "moonshard.load"
+local state = require "moonshard.state"
+local write = require "moonshard.store.write"
+
+---@param model table
+---@param path string
+---@param options? { dtype: string?, adapter: "merge"|"peft"?, shard_bytes: integer? }
+---@return string path
+return function(model, path, options)
+  local mesh, definition = model.mesh, model.definition
+  mesh:enter("model:export", path, options)
+  check.value("model:export: the path", path, "string")
+  options = check.options("model:export", options, {
+    dtype = { "fp32", "bf16", "fp16" }, adapter = { "merge", "peft" }, shard_bytes = "count?",
+  })
+  if options.adapter and not definition.export then check.refuse("model:export: adapter is %q, and this model has no adapters", options.adapter) end
+  local source = live.weights("model:export", model)
+  state.check_replicas(model)
+  local inputs = { table.unpack(load.origins[model] and load.origins[model].paths or {}) }
+  inputs[#inputs + 1] = definition.source and definition.source.path
+  local entries, replaced = source.entries, nil
+  if definition.export then entries, replaced = definition.export(entries, options.adapter) end
+  source = source:derive { entries = entries, inputs = inputs, side_files = replaced and replaced.side_files }
+  local layout = { dtype = options.dtype or live.dtype(model), shard_bytes = options.shard_bytes, stem = replaced and replaced.stem }
+  write.on_mesh(mesh, source, path, hf, layout, true)
+  return path
+end

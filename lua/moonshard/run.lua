@@ -1,0 +1,263 @@
+--- Runs: all that a checkpoint holds, and the folder that it goes to.
+local check = require "moonshard.check"
+local folder = require "moonshard.run.folder"
+local job = require "moonshard.job"
+local metrics = require "moonshard.run.metrics"
+local native = require "moonshard.native"
+local paths = require "moonshard.store.paths"
+local publish = require "moonshard.store.publish"
+local restore = require "moonshard.run.restore"
+local saver = require "moonshard.run.saver"
+local settings = require "moonshard.run.settings"
+local sources = require "moonshard.source"
+local state = require "moonshard.state"
+local write = require "moonshard.store.write"
+
+---@class moonshard.RunOptions
+---@field dir string
+---@field model table
+---@field optimizer? table
+---@field data? table
+---@field keep? integer how many untagged checkpoints stay; all if omitted
+---@field time_limit? number seconds from the job's start after which `run:preempted()` is true
+---@field single_file? boolean each checkpoint is one file, and only the mesh's first rank touches the folder
+
+---@class moonshard.Run: moonshard.RunOptions
+---@field step integer the calls of `optimizer:step()` so far, skipped ones too
+---@field extra table the recipe's own state, saved as JSON
+---@field id string tells this run's checkpoints from others in the folder
+---@field pending? moonshard.PendingSave
+---@field frozen? moonshard.FrozenFiles
+---@field owners table<string, string>
+---@field unsettled? { step: integer, line: string? } where the run starts from, until it first writes
+---@field metrics moonshard.Metrics this and the rest on the first rank only
+---@field package watcher table
+---@field package lock any
+---@field package closed? boolean
+---@field package stopping? boolean
+local Run = {}
+
+local runs = { newest = folder.newest }
+
+--- Runs that are not closed yet, by folder, and the meshes that have been described.
+local open_runs, described = {}, setmetatable({}, { __mode = "k" })
+
+---@param call string
+---@param ... any
+---@return moonshard.Mesh
+---@private
+function Run:enter(call, ...)
+  if self.closed then check.refuse("%s: the run in %s is closed", call, self.dir) end
+  self.model.mesh:enter(call, self.dir, ...)
+  return self.model.mesh
+end
+
+--- Tells the user and the run's timeline. Local; only the first rank speaks.
+---@param kind "save"|"resume"|"note"
+---@param text string
+---@param step? integer
+---@private
+function Run:event(kind, text, step)
+  if self.watcher then self.watcher:event(kind, text, step) end
+end
+
+--- Before the first write after a start or a restore, makes the folder's history end where the run is. If checkpoints
+--- go further than that, the metrics are kept aside, and so are those checkpoints if they are this run's.
+---@private
+function Run:settle()
+  local start = self.unsettled
+  if not start then return end
+  self.model.mesh:on_first(function()
+    local later = false
+    for _, checkpoint in ipairs(folder.steps(self.dir)) do
+      local fields = checkpoint.step > start.step and folder.describe(checkpoint.path)
+      later = later or checkpoint.step > start.step
+      if fields and fields.run and fields.run.id == self.id then
+        self:event("note", ("the run went back to step %d, so %s is now %s"):format(start.step, checkpoint.path,
+          folder.set_aside(checkpoint.path, "superseded")))
+      end
+    end
+    if later and native.file.stat(self.metrics.path) then
+      local aside = paths.unused(self.metrics.path .. ".superseded")
+      native.file.replace(aside, native.file.read(self.metrics.path))
+      self:event("note", "the earlier metrics are kept as " .. aside)
+    end
+    self.metrics:rewind(start.step, start.line)
+  end)
+  self.unsettled = nil
+end
+
+--- Writes a checkpoint, after finishing one that is pending, and then prunes. Does nothing if the path already holds
+--- this state. Refused while gradients are pending. With `async` it returns once the state is copied, and the
+--- checkpoint appears at a later `log`, `preempted`, `save`, `wait` or `close`, which also raises its failure; a run
+--- with `single_file` always saves at once. A `tag` names the checkpoint, and keeps it from being pruned. Collective.
+---@param options? { async: boolean?, compress: boolean?, tag: string? }
+---@return string path
+function Run:save(options)
+  self:enter("run:save", self.step, options)
+  options = check.options("run:save", options, { async = "boolean?", compress = "boolean?", tag = "string?" })
+  if options.tag and not folder.is_tag(options.tag) then
+    check.refuse('run:save: the tag is %q, and must be a plain name such as "best"', options.tag)
+  end
+  return saver.save(self, options)
+end
+
+--- Waits for a pending save, and commits it. Collective.
+function Run:wait()
+  self:enter "run:wait"
+  saver.finish(self)
+end
+
+--- Restores the newest whole checkpoint in the folder, on any mesh; a tagged one only if there is no other. Returns
+--- false if there is none. Changed settings are refused unless `allow` names them. Collective.
+---@param options? { allow: (string|string[])? }
+---@return boolean
+function Run:resume(options)
+  self:enter("run:resume", options)
+  options = check.options("run:resume", options, { allow = "string|table?" })
+  local allowed = settings.allowed("run:resume", options.allow)
+  saver.finish(self)
+  return restore.newest(self, allowed)
+end
+
+--- Replaces weights, optimizer state, step, data position and `extra` with a source's, or refuses with nothing changed.
+--- `step` and `position` must be given if the source does not record them; `order` is as for `optimizer:load`.
+--- Collective.
+---@param source moonshard.Source
+---@param options? { step: integer?, position: integer?, allow: (string|string[])?, order: string[]? }
+function Run:restore(source, options)
+  self:enter("run:restore", type(source) == "table" and getmetatable(source) and source.path or nil, options)
+  options = check.options("run:restore", options, { step = "index?", position = "index?", allow = "string|table?", order = "table?" })
+  options.allowed = settings.allowed("run:restore", options.allow)
+  source = sources.of("run:restore", source)
+  saver.finish(self)
+  restore.from(self, source, options, "restore")
+end
+
+--- Merges the first rank's values into this step's line of `metrics.jsonl`. Collective.
+---@param ... table
+function Run:log(...)
+  local mesh, tables = self:enter("run:log", self.step), table.pack(...)
+  self:settle()
+  mesh:on_first(function() self.watcher:line(self.metrics:log(self.step, tables)) end)
+  saver.poll(self)
+end
+
+--- A hash of the weights and the optimizer's state, equal on any mesh. Collective.
+---@return string
+function Run:digest()
+  self:enter "run:digest"
+  return state.digest(self.model)
+end
+
+--- Where each kind of state is on each rank, with `mismatches` counting what is not where it should be. Collective.
+---@return table
+function Run:audit()
+  self:enter "run:audit"
+  return state.audit(self.model)
+end
+
+--- Whether any rank has had SIGUSR1, SIGTERM or SIGINT, or has passed `time_limit`. Collective.
+---@return boolean
+function Run:preempted()
+  local mesh = self:enter "run:preempted"
+  local late = self.time_limit and native.host.clock() - job.started >= self.time_limit
+  self.stopping = self.stopping or mesh.native:count(job.signalled() or late or false) > 0
+  saver.poll(self)
+  return self.stopping
+end
+
+--- Local.
+---@param run moonshard.Run
+local function release(run)
+  run.closed, open_runs[run.dir] = true, nil
+  local _ <close> = run.lock
+  if run.watcher then run.watcher:close() end
+end
+
+--- Commits a pending save and unlocks the folder, as the end of a `<close>` scope or of the job does. Collective.
+function Run:close()
+  if self.closed then return end
+  local mesh = self:enter "run:close"
+  local _ <close> = publish.on_failure(function() release(self) end)
+  saver.finish(self)
+  mesh:together(release, self)
+end
+
+local metatable = { __name = "moonshard.run" }
+
+function metatable.__index(run, key)
+  if key ~= "step" then return Run[key] end
+  return run.optimizer and run.optimizer.steps or 0
+end
+
+function metatable.__newindex(run, key, value)
+  if key == "step" then check.refuse "run.step counts the calls of optimizer:step(), and cannot be set" end
+  rawset(run, key, value)
+end
+
+--- An error may be this rank's alone, so after one no collective call is made. A pending save then waits for the
+--- job's end, or for the next run in the folder.
+function metatable.__close(run, problem)
+  if problem == nil then return run:close() end
+  if run.pending then run.abandoned = true elseif not run.closed then release(run) end
+end
+
+--- Tries the folder before any training: it can be written, and every rank that will write sees it.
+---@param run moonshard.Run
+local function probe(run)
+  local mesh = run.model.mesh
+  local path = mesh:on_first(function()
+    local made = run.dir .. "/.probe-" .. paths.nonce()
+    native.file.write_at(made, 0, "")
+    return made
+  end)
+  local _ <close> = setmetatable({}, { __close = function() return mesh.first and pcall(native.file.remove, path) end })
+  if not run.single_file then write.check_shared(mesh, path, run.dir) end
+end
+
+---@param run moonshard.Run
+local function start(run)
+  local mesh, dir, origin = run.model.mesh, run.dir, run.model.definition.source
+  local _ <close> = publish.on_failure(function() return run.lock and run.lock:close() end)
+  run.id = mesh:on_first(function()
+    run.lock, run.metrics = folder.open(dir), metrics.new(dir)
+    if origin then origin:tokenizer_files() end
+    return paths.nonce()
+  end)
+  probe(run)
+  if not described[mesh] then
+    local text = mesh:describe()
+    described[mesh] = true
+    if mesh.first then print(text) end
+  end
+  mesh:on_first(function() run.watcher = require("moonshard.watch").new(run) end)
+  job.catch_signals()
+  open_runs[dir] = run
+  local weak = setmetatable({ run }, { __mode = "v" })
+  job.at_exit(function() return weak[1] and weak[1]:close() end)
+end
+
+--- Starts a run in a folder, which it locks until it is closed. From here on SIGUSR1, SIGTERM and SIGINT only make
+--- `run:preempted()` true. Collective over the model's mesh.
+---@param options moonshard.RunOptions
+---@return moonshard.Run
+function runs.new(options)
+  local run = check.options("ms.run", options, {
+    dir = "string", model = "model", optimizer = "optimizer?", data = "data?", keep = "count?", time_limit = "positive?",
+    single_file = "boolean?",
+  })
+  run.dir = run.dir:gsub("(.)/+$", "%1")
+  if open_runs[run.dir] and open_runs[run.dir].abandoned then open_runs[run.dir]:close() end
+  run.model.mesh:enter("ms.run", run.dir, run.keep, run.single_file)
+  if run.dir == "" then check.refuse "ms.run: dir is empty" end
+  if run.optimizer and run.optimizer.model ~= run.model then check.refuse "ms.run: the optimizer belongs to another model" end
+  if run.model.optimizer and not run.optimizer then
+    check.refuse "ms.run: the model has an optimizer, and a checkpoint without it could not be resumed. Pass it as optimizer."
+  end
+  run.extra, run.owners, run.unsettled = {}, {}, { step = -1 }
+  start(setmetatable(run, metatable))
+  return run
+end
+
+return runs

@@ -1,0 +1,46 @@
+--- Small helpers for paths. All local.
+local native = require "moonshard.native"
+
+local paths = {}
+
+--- The folder that holds a path, and its name there.
+---@param path string
+---@return string
+---@return string
+function paths.split(path)
+  local folder, name = path:match "^(.*)/([^/]+)/*$"
+  if not folder then return ".", (path:gsub("/+$", "")) end
+  return folder == "" and "/" or folder, name
+end
+
+--- Whether `path` is `folder` or lies in it, links followed. False if either is absent.
+---@param path string
+---@param folder string
+---@return boolean
+function paths.within(path, folder)
+  local inner, outer = native.file.resolve(path), native.file.resolve(folder)
+  return inner ~= nil and outer ~= nil and (inner .. "/"):sub(1, #outer + 1) == outer .. "/"
+end
+
+--- The path itself if nothing is there, and otherwise the first free one of PATH-2, PATH-3...
+---@param path string
+---@return string
+function paths.unused(path)
+  local free, number = path, 1
+  while native.file.stat(free) do
+    number = number + 1
+    free = ("%s-%d"):format(path, number)
+  end
+  return free
+end
+
+local made = 0
+
+--- 16 hexadecimal digits that differ from call to call and from job to job.
+---@return string
+function paths.nonce()
+  made = made + 1
+  return native.host.hash(("%d %d %.9f %p"):format(made, os.time(), native.host.clock(), paths))
+end
+
+return paths

@@ -1,0 +1,201 @@
+--- `ms.write`, and the writing that export shares with it: a format's files go aside and are published together.
+local check = require "moonshard.check"
+local formats = require "moonshard.formats"
+local names = require "moonshard.store.names"
+local native = require "moonshard.native"
+local paths = require "moonshard.store.paths"
+local publish = require "moonshard.store.publish"
+local side_files = require "moonshard.store.side_files"
+local sources = require "moonshard.source"
+
+local write = {}
+
+local COPY_BYTES = 1 << 20
+local TORCH_DTYPES = { fp32 = "float32", bf16 = "bfloat16", fp16 = "float16", fp64 = "float64" }
+local ENDINGS = { safetensors = "hf", pt = "torch", pth = "torch", ckpt = "torch", bin = "torch" }
+local CONFIG_FILES, TOKENIZER_FILES = names.set(side_files.CONFIG), names.set(side_files.TOKENIZER)
+local CHECKPOINT_FILES = {
+  "^manifest%.json$", "^%a+%-%d+%.bin$", "^model.*%.safetensors$", "^adapter_model.*%.safetensors$", "%.index%.json$",
+  "%.distcp$", "^%.metadata$", "^meta%.pt$", "^pytorch_model.*%.bin$",
+}
+
+--- Refuses to replace anything but a checkpoint, or a folder that holds more than one's files. Local.
+---@param path string
+function write.approve(path)
+  local kind = native.file.stat(path)
+  local held = kind == "folder" and native.file.list(path)
+  if held and #held == 0 then return end
+  for _, name in ipairs(held or {}) do
+    local known = CONFIG_FILES[name] or TOKENIZER_FILES[name]
+    for _, pattern in ipairs(CHECKPOINT_FILES) do known = known or name:find(pattern) end
+    if not known then
+      check.refuse("cannot write %s: it would be replaced as a whole, and it holds %s, which is no part of a "
+        .. "checkpoint.\n  Move that away, or choose another path.", path, name)
+    end
+  end
+  if not formats.detect(path, kind) then
+    check.refuse("cannot write %s: a %s that is not a checkpoint is there.\n  Move it away, or choose another path.", path, kind)
+  end
+end
+
+--- What a format writes through; `formats/init.lua` describes it.
+---@class moonshard.Output
+---@field mesh moonshard.Mesh
+---@field path string where the checkpoint will be
+---@field folder string where it is being written
+---@field ranks integer
+---@field only_file? string
+---@field package made integer
+---@field package current? table
+---@field package failure? string
+local Output = {}
+Output.__index = Output
+
+local File = {}
+File.__index = File
+
+---@param bytes string
+function File:write(bytes) self.native:write(bytes) end
+
+---@param position integer
+---@param bytes string
+function File:patch(position, bytes) self.native:patch(position, bytes) end
+
+---@param reader userdata
+---@param options? table
+---@return integer
+function File:tensor(reader, options) return self.native:tensor(reader, options) end
+
+---@return integer
+function File:position() return self.native:position() end
+
+---@param path string
+function File:copy(path)
+  for start = 0, math.maxinteger, COPY_BYTES do
+    local done, bytes = pcall(native.file.read, path, start, COPY_BYTES)
+    if done then self.native:write(bytes) else self.output.failure = self.output.failure or bytes end
+    if not done or #bytes < COPY_BYTES then return end
+  end
+end
+
+function File:close()
+  if self.output.current ~= self then return end
+  local failure = self.native:close()
+  self.output.current, self.output.failure = nil, self.output.failure or failure
+end
+
+---@param name? string
+---@param owner? integer an index in the mesh; the next in turn if omitted
+---@return table
+function Output:create(name, owner)
+  if self.current then self.current:close() end
+  if name and (name:find "/" or name == "..") then check.refuse("cannot write %s into %s: it is not a plain name", name, self.path) end
+  self.only_file = not name and "file" or nil
+  local path = self.folder .. "/" .. (name or self.only_file)
+  local made = native.output.create(self.mesh.native, path, owner or self.made % self.ranks, self.failure ~= nil)
+  self.made, self.current = self.made + 1, setmetatable({ native = made, output = self }, File)
+  return self.current
+end
+
+--- Writes the files of the config and the tokenizer. The config gets the dtype that the weights are written in.
+---@param source moonshard.Source
+---@param like? moonshard.Source whose files go before the source's
+---@param dtype? string that of the source's tensors if omitted
+function Output:side_files(source, like, dtype)
+  local texts, spelled = {}, TORCH_DTYPES[dtype or source:derive({ run = false }):weights_dtype()]
+  local listed = self.mesh:on_first(function()
+    for _, from in ipairs { source, like } do
+      for name, text in pairs(from.side_files or {}) do texts[name] = text end
+      for name, text in pairs(from:tokenizer_files()) do texts[name] = text end
+    end
+    for _, key in ipairs(texts["config.json"] and spelled and { "dtype", "torch_dtype" } or {}) do
+      texts["config.json"] = texts["config.json"]:gsub('("' .. key .. '"%s*:%s*")b?float%d+"', "%1" .. spelled .. '"')
+    end
+    return check.sorted_keys(texts)
+  end)
+  for _, name in ipairs(listed) do self:create(name, 0):write(texts[name] or "") end
+end
+
+--- Refuses to replace a checkpoint that is being read.
+---@param path string
+---@param inputs string[]
+local function protect(path, inputs)
+  for _, input in ipairs(inputs) do
+    if paths.within(input, path) then
+      check.refuse("cannot write %s: it would replace %s, which these tensors came from.\n  Choose another path.", path, input)
+    end
+  end
+end
+
+--- Writes a source. Collective, inside a call that was entered.
+---@param mesh moonshard.Mesh
+---@param source moonshard.Source
+---@param path string
+---@param format moonshard.Format
+---@param options table for the format
+---@param alone boolean whether the first rank writes every file
+function write.on_mesh(mesh, source, path, format, options, alone)
+  local stage <close> = publish.begin(mesh, path, function()
+    protect(path, { source.path, table.unpack(source.inputs or {}) })
+    write.approve(path)
+  end)
+  local output = setmetatable({ mesh = mesh, path = path, folder = stage.folder, ranks = alone and 1 or mesh.size, made = 0 }, Output)
+  native.store.close_files()
+  if not alone then write.check_shared(mesh, stage.folder, path) end
+  mesh:together(function()
+    local _ <close> = publish.on_failure(function() return output.current and output.current:close() end)
+    format.write(source, output, options)
+    if output.current then output.current:close() end
+    if output.failure then check.refuse("cannot write %s: %s", path, output.failure) end
+  end)
+  native.store.close_files()
+  stage:commit(output.only_file)
+end
+
+--- Refuses unless every rank sees what the first has just made under a new name. Collective.
+---@param mesh moonshard.Mesh
+---@param probe string
+---@param path string names the place in the refusal
+function write.check_shared(mesh, probe, path)
+  mesh:together(function()
+    if native.file.stat(probe) then return end
+    check.refuse("cannot write %s: rank %d does not see what rank %d writes there.\n  Use a folder that all ranks share, "
+      .. "or single_file = true, with which the first rank alone touches it.", path, mesh.ranks[mesh.index + 1], mesh.ranks[1])
+  end)
+end
+
+---@param source moonshard.Source
+---@param path string
+---@param options table
+---@return string
+local function choose_format(source, path, options)
+  local usual = names.set(formats.names)[source.format] and source.format or "native"
+  return check.value("ms.write: format", options.format, formats.names) or options.like and options.like.format
+    or ENDINGS[path:match "%.(%w+)$"] or usual
+end
+
+---@param source moonshard.Source|table<string, userdata>
+---@param path string
+---@param options? moonshard.WriteOptions
+---@return string
+function write.call(source, path, options)
+  local mesh = require("moonshard.mesh").world()
+  mesh:enter("ms.write", path, type(options) == "table" and options.format or nil)
+  local format, checked
+  mesh:together(function()
+    source, checked = sources.of("ms.write", source), {}
+    check.value("ms.write: the path", path, "string")
+    for name, value in pairs(check.value("ms.write: the table of options", options, "table?") or {}) do checked[name] = value end
+    if type(check.value("ms.write: like", checked.like, "string|source?")) == "string" then checked.like = sources.open(checked.like) end
+    local name = choose_format(source, path, checked)
+    format = formats.get(name)
+    local kinds = { format = "string?" }
+    for option, kind in pairs(format.options or {}) do kinds[option] = option == "like" and "source?" or kind end
+    checked = check.options("ms.write to " .. name, checked, kinds)
+    if source.mesh and source.mesh.ranks[1] ~= 0 then check.refuse "ms.write: the source was opened with a mesh that does not start at rank 0" end
+  end)
+  write.on_mesh(mesh, source, path, format, checked, source.mesh ~= nil or checked.single_file == true)
+  return path
+end
+
+return write
