@@ -26,3 +26,5 @@ foreach(set IN LISTS sets)
   target_link_libraries(moonshard_${set} PRIVATE OpenMP::OpenMP_C)
   target_sources(moonshard_core PRIVATE $<TARGET_OBJECTS:moonshard_${set}>)
 endforeach()
+
+add_subdirectory("${PROJECT_SOURCE_DIR}/bench" "${PROJECT_BINARY_DIR}/bench")

@@ -86,6 +86,9 @@ static void buffered_tile(ms_cpu *cpu, const ms_matmul_args *args, tile part, bo
     }
 }
 
+/* However few its rows, a product reads all of b. */
+static int64_t work_of(const ms_matmul_args *args) { return (args->m / 16 + 1) * args->n * args->k; }
+
 void IN_SET(matmul)(ms_cpu *cpu, const ms_matmul_args *args) {
     if (args->m == 0 || args->n == 0) return;
     int64_t rows = even_piece(args->m, TILE_ROWS);
@@ -95,8 +98,7 @@ void IN_SET(matmul)(ms_cpu *cpu, const ms_matmul_args *args) {
     int64_t buffer_count = rows * columns + (widened ? (rows + columns) * WIDENED_DEPTH : 0);
     ms_cpu_scratch scratch;
     if (!ms_cpu_reserve(cpu, 0, buffered ? buffer_count : 0, &scratch)) return;
-    int64_t work = (args->m / 16 + 1) * args->n * args->k;
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(ms_cpu_team(cpu, work))
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(ms_cpu_team(cpu, work_of(args)))
     for (int64_t column = 0; column < args->n; column += columns) {
         for (int64_t row = 0; row < args->m; row += rows) {
             tile part = {row, column, smaller(rows, args->m - row), smaller(columns, args->n - column)};

@@ -1,0 +1,197 @@
+#include "suite.h"
+
+/* q, k and v lie side by side in `packed`, followed by `padding` columns. Their gradients are laid out alike. */
+typedef struct {
+    ms_attention_args args;
+    int64_t padding, stride, key_column, value_column, out_stride;
+    array packed, packed_gradient, out, out_gradient, log_sums;
+} problem;
+
+/* One query, as offsets into the arrays. Key j is at first_key + j * stride. */
+typedef struct {
+    int64_t index, query, out, first_key, first_value, seen;
+} query_place;
+
+static query_place place_of(const problem *p, int64_t index) {
+    const ms_attention_args *a = &p->args;
+    int64_t position = index % a->length;
+    int64_t head = index / a->length % a->heads;
+    int64_t first_row = index / a->length / a->heads * a->length;
+    int64_t shared = first_row * p->stride + head / (a->heads / a->kv_heads) * a->head_size;
+    return (query_place){index,
+                         (first_row + position) * p->stride + head * a->head_size,
+                         (first_row + position) * p->out_stride + head * a->head_size,
+                         shared + p->key_column,
+                         shared + p->value_column,
+                         a->causal ? position + 1 : a->length};
+}
+
+static double inner(const double *a, const double *b, int64_t count) {
+    double sum = 0.0;
+    for (int64_t i = 0; i < count; i++) sum += a[i] * b[i];
+    return sum;
+}
+
+static void add_multiple(double *into, double factor, const double *from, int64_t count) {
+    for (int64_t i = 0; i < count; i++) into[i] += factor * from[i];
+}
+
+static double exponential(const problem *p, query_place q, int64_t j) {
+    const double *values = p->packed.value;
+    return exp(p->args.scale * inner(values + q.query, values + q.first_key + j * p->stride, p->args.head_size));
+}
+
+static double kept(const ms_attention_args *a, query_place q, int64_t j) {
+    int64_t query = (int64_t)a->first_sample * a->heads * a->length + q.index;
+    return ms_dropout_factor(a->key, (uint64_t)(query * a->length + j), a->dropout);
+}
+
+/* Writes out and log_sums, and returns out . out_gradient. */
+static double specify(const void *context) {
+    const problem *p = context;
+    int64_t size = p->args.head_size;
+    double loss = 0.0;
+    for (int64_t index = 0; index < p->log_sums.count; index++) {
+        query_place q = place_of(p, index);
+        double *out = p->out.value + q.out;
+        double sum = 0.0;
+        memset(out, 0, (size_t)size * sizeof *out);
+        for (int64_t j = 0; j < q.seen; j++) {
+            double weight = exponential(p, q, j);
+            sum += weight;
+            add_multiple(out, weight * kept(&p->args, q, j), p->packed.value + q.first_value + j * p->stride, size);
+        }
+        for (int64_t i = 0; i < size; i++) out[i] /= sum;
+        p->log_sums.value[index] = log(sum);
+        loss += inner(out, p->out_gradient.value + q.out, size);
+    }
+    return loss;
+}
+
+static void specify_gradients(const problem *p) {
+    int64_t size = p->args.head_size;
+    const double *values = p->packed.value;
+    double *gradients = p->packed_gradient.value;
+    for (int64_t i = 0; i < p->packed.count; i++) gradients[i] = i % p->stride < p->stride - p->padding ? 0.0 : NAN;
+    for (int64_t index = 0; index < p->log_sums.count; index++) {
+        query_place q = place_of(p, index);
+        const double *upstream = p->out_gradient.value + q.out;
+        double expected = inner(upstream, p->out.value + q.out, size);
+        for (int64_t j = 0; j < q.seen; j++) {
+            int64_t key = q.first_key + j * p->stride;
+            int64_t value = q.first_value + j * p->stride;
+            double weight = exponential(p, q, j) / exp(p->log_sums.value[index]);
+            double factor = kept(&p->args, q, j);
+            double slope = p->args.scale * weight * (factor * inner(upstream, values + value, size) - expected);
+            add_multiple(gradients + value, weight * factor, upstream, size);
+            add_multiple(gradients + key, slope, values + q.query, size);
+            add_multiple(gradients + q.query, slope, values + key, size);
+        }
+    }
+}
+
+static problem prepare(ms_attention_args a, int64_t padding) {
+    int64_t rows = a.batch * a.length;
+    problem p = {.padding = padding, .key_column = a.heads * a.head_size};
+    p.value_column = p.key_column + a.kv_heads * a.head_size;
+    p.stride = p.value_column + a.kv_heads * a.head_size + padding;
+    p.out_stride = p.key_column + padding;
+    p.packed = noise(suite.dtype, rows * p.stride, 1.0);
+    p.packed_gradient = output(suite.dtype, rows * p.stride, false);
+    p.out = output(suite.dtype, rows * p.out_stride, false);
+    p.out_gradient = noise(suite.dtype, rows * p.out_stride, 1.0);
+    p.log_sums = output(MS_FP32, rows * a.heads, false);
+    a.q = matrix_at(p.packed, 0, p.stride);
+    a.k = matrix_at(p.packed, p.key_column, p.stride);
+    a.v = matrix_at(p.packed, p.value_column, p.stride);
+    a.q_gradient = matrix_at(p.packed_gradient, 0, p.stride);
+    a.k_gradient = matrix_at(p.packed_gradient, p.key_column, p.stride);
+    a.v_gradient = matrix_at(p.packed_gradient, p.value_column, p.stride);
+    a.out = matrix_at(p.out, 0, p.out_stride);
+    a.out_gradient = matrix_at(p.out_gradient, 0, p.out_stride);
+    a.log_sums = p.log_sums.data;
+    a.scale = 3.0F / sqrtf((float)a.head_size);
+    a.key = 7;
+    a.first_sample = 1000003;
+    p.args = a;
+    return p;
+}
+
+/* A GPU's fused attention rounds the probabilities, and their gradients, to bf16 between its products. */
+static bool rounds_inside(void) { return suite.dtype == MS_BF16 && !suite.backend->host_addressable; }
+
+static void attention_case(ms_attention_args shape, int64_t padding) {
+    begin("attention, %ld x %ld, heads %ld/%ld of %ld, causal %d, dropout %g", shape.batch, shape.length, shape.heads,
+          shape.kv_heads, shape.head_size, shape.causal, shape.dropout);
+    problem p = prepare(shape, padding);
+    suite.backend->attention(suite.backend, &p.args);
+    suite.backend->attention_backward(suite.backend, &p.args);
+    specify(&p);
+    specify_gradients(&p);
+    expect("out", p.out, rounds_inside() ? 0x1p-8 : 2e-6);
+    expect("log_sums", p.log_sums, 2e-6);
+    expect("the gradients", p.packed_gradient, rounds_inside() ? 0x1p-6 : 1e-5);
+    expect_slope("the gradients", p.packed_gradient, p.packed, specify, &p, suite.dtype == MS_BF16 ? 2e-2 : 1e-4);
+}
+
+void test_attention(void) {
+    attention_case((ms_attention_args){0, 4, 2, 2, 8, .causal = true}, 0);
+    attention_case((ms_attention_args){2, 0, 2, 2, 8, .causal = true}, 0);
+    attention_case((ms_attention_args){1, 1, 1, 1, 1, .causal = true}, 0);
+    attention_case((ms_attention_args){2, 7, 3, 3, 5, .causal = false}, 3);
+    attention_case((ms_attention_args){2, 9, 6, 2, 6, .causal = true, .dropout = 0.25F}, 1);
+    attention_case((ms_attention_args){1, 65, 4, 1, 8, .causal = false, .dropout = 0.25F}, 0);
+    attention_case((ms_attention_args){1, 128, 2, 2, 64, .causal = true}, 0);
+    attention_case((ms_attention_args){2, 139, 2, 1, 16, .causal = true}, 8);
+}
+
+/* Gives the cache `length` tokens of each sample from `start` on. Rows are gathered into the shape of such a call. */
+static void feed(const problem *p, ms_cached_attention_args args, int64_t start) {
+    int64_t rows = args.batch * args.length;
+    array packed = filled(suite.dtype, rows * p->stride, 0.0);
+    array out = output(suite.dtype, rows * p->out_stride, false);
+    array positions = filled(MS_INT32, rows, 0);
+    for (int64_t row = 0; row < rows; row++) {
+        /* Backwards, since every row is stored before any query looks. */
+        int64_t position = start + args.length - 1 - row % args.length;
+        int64_t source = row / args.length * p->args.length + position;
+        positions.value[row] = (double)position;
+        memcpy(packed.value + row * p->stride, p->packed.value + source * p->stride,
+               (size_t)p->stride * sizeof(double));
+        memcpy(out.value + row * p->out_stride, p->out.value + source * p->out_stride,
+               (size_t)p->out_stride * sizeof(double));
+    }
+    send(packed);
+    send(positions);
+    args.q = matrix_at(packed, 0, p->stride);
+    args.k = matrix_at(packed, p->key_column, p->stride);
+    args.v = matrix_at(packed, p->value_column, p->stride);
+    args.out = matrix_at(out, 0, p->out_stride);
+    args.positions = positions.data;
+    suite.backend->cached_attention(suite.backend, &args);
+    expect("out", out, 2e-6);
+}
+
+/* A prompt and then single tokens must give what causal attention gives for the whole. */
+static void cached_case(ms_attention_args shape, int64_t prompt) {
+    begin("cached_attention, %ld x %ld, heads %ld/%ld of %ld", shape.batch, shape.length, shape.heads, shape.kv_heads,
+          shape.head_size);
+    problem p = prepare(shape, 3);
+    specify(&p);
+    int64_t capacity = shape.length + 2;
+    int64_t cache_count = shape.batch * capacity * shape.kv_heads * shape.head_size;
+    ms_cached_attention_args args = {shape.batch,     prompt,   shape.heads,          shape.kv_heads,
+                                     shape.head_size, capacity, .scale = p.args.scale};
+    args.keys = output(suite.dtype, cache_count, false).data;
+    args.values = output(suite.dtype, cache_count, false).data;
+    feed(&p, args, 0);
+    args.length = 1;
+    for (int64_t position = prompt; position < shape.length; position++) feed(&p, args, position);
+}
+
+void test_cached_attention(void) {
+    cached_case((ms_attention_args){0, 2, 2, 2, 8, .causal = true}, 1);
+    cached_case((ms_attention_args){1, 3, 1, 1, 1, .causal = true}, 0);
+    cached_case((ms_attention_args){3, 9, 6, 2, 5, .causal = true}, 5);
+    cached_case((ms_attention_args){2, 70, 2, 2, 64, .causal = true}, 68);
+}
