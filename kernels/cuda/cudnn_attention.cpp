@@ -3,10 +3,12 @@
 #include "kernels/cuda/context.h"
 #include "kernels/shared/number.h"
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 #include <cudnn_frontend.h>
 #include <map>
+#include <utility>
 
 namespace moonshard {
 namespace {
@@ -90,13 +92,13 @@ void add_backward(Graph &graph, const ms_attention_args &args, const Tensor &q, 
     for (const Tensor &result : {q_gradient, k_gradient, v_gradient}) result->set_output(true);
 }
 
-/* The plain kernels are several times slower, so the first refusal is worth a line. */
+/* The plain kernels use no tensor cores, so the first refusal is worth a line. cuDNN's reason can run to pages. */
 void say_refusal(CudnnAttention &cudnn, const ms_attention_args &args, const std::string &reason) {
     if (std::exchange(cudnn.said_refusal, true)) return;
     fprintf(stderr,
             "moonshard: using the slower plain attention, as cuDNN does not take length %" PRId64
             " with head size %" PRId64 ": %s\n",
-            args.length, args.head_size, reason.c_str());
+            args.length, args.head_size, reason.substr(0, reason.find('\n')).c_str());
 }
 
 std::unique_ptr<Graph> build_graph(CudnnAttention &cudnn, const ms_attention_args &args, bool backward) {

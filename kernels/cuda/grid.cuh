@@ -127,9 +127,10 @@ struct Maximum {
     __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-/* exp(value - maximum), which is 0 rather than NaN while everything seen so far is -inf. */
+/* exp(value - maximum), which is 0 rather than NaN while everything seen so far is -inf. The fast exponential's error
+ * grows with the distance from the maximum, far more slowly than the term shrinks. */
 __device__ __forceinline__ float exp_below(float value, float maximum) {
-    return expf(value - (maximum == -INFINITY ? 0.0F : maximum));
+    return __expf(value - (maximum == -INFINITY ? 0.0F : maximum));
 }
 
 } // namespace moonshard

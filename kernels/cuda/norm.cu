@@ -1,10 +1,13 @@
 /* Layer norm and RMS norm. */
 #include "kernels/cuda/columns.cuh"
 
+#include <type_traits>
+
 namespace moonshard {
 namespace {
 
-template <typename T> struct TwoPacks { Pack<T> first, second; };
+template <typename T> struct Addends { Pack<T> first, second; };
+template <typename T> struct GradientPacks { Pack<T> x, y_gradient, x_gradient; };
 
 /* A thread's share of a row that is read several times. Its first packs stay in registers, which is all of them unless
  * the row is very long; the rest are fetched again. */
@@ -55,10 +58,10 @@ __device__ __forceinline__ float row_mean(const ms_norm_args &args, float own_su
 /* Each thread later reads back only what it wrote itself, and finds it in the cache. */
 template <typename T> __device__ __forceinline__ void add_row(const ms_norm_args &args, int64_t row) {
     auto addends = hold_row<T>(args.columns, [&](int64_t column) {
-        return TwoPacks<T>{load_at<T>(args, args.addends[0], row, column),
-                           load_at<T>(args, args.addends[1], row, column)};
+        return Addends<T>{load_at<T>(args, args.addends[0], row, column),
+                          load_at<T>(args, args.addends[1], row, column)};
     });
-    addends.each([&](int64_t column, const TwoPacks<T> &packs) {
+    addends.each([&](int64_t column, const Addends<T> &packs) {
         float sums[WIDE<T>];
 #pragma unroll
         for (int i = 0; i < WIDE<T>; i++) sums[i] = packs.first[i] + packs.second[i];
@@ -109,31 +112,31 @@ template <typename T> __global__ void __launch_bounds__(MOST_ROW_THREADS) norm_k
 template <typename T> __device__ __forceinline__ void row_gradient(const ms_norm_args &args, int64_t row) {
     constexpr int N = WIDE<T>;
     auto inputs = hold_row<T>(args.columns, [&](int64_t column) {
-        return TwoPacks<T>{load_at<T>(args, args.x, row, column), load_at<T>(args, args.y_gradient, row, column)};
+        return GradientPacks<T>{load_at<T>(args, args.x, row, column), load_at<T>(args, args.y_gradient, row, column),
+                                args.accumulate_x ? load_at<T>(args, args.x_gradient, row, column) : Pack<T>{}};
     });
     float mean = args.mean ? args.mean[row] : 0.0F;
     float rstd = args.rstd[row];
     float shift = 0.0F;
     float slope = 0.0F;
-    inputs.each([&](int64_t column, const TwoPacks<T> &packs) {
+    inputs.each([&](int64_t column, const GradientPacks<T> &packs) {
         Pack<T> weight = load_at<T>(args, args.weight, 0, column);
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            float gradient = packs.second[i] * weight[i];
+            float gradient = packs.y_gradient[i] * weight[i];
             shift += gradient;
-            slope = fmaf(gradient, (packs.first[i] - mean) * rstd, slope);
+            slope = fmaf(gradient, (packs.x[i] - mean) * rstd, slope);
         }
     });
     shift = args.mean ? row_mean(args, shift) : 0.0F;
     slope = row_mean(args, slope) * rstd;
-    inputs.each([&](int64_t column, const TwoPacks<T> &packs) {
+    inputs.each([&](int64_t column, const GradientPacks<T> &packs) {
         Pack<T> weight = load_at<T>(args, args.weight, 0, column);
-        Pack<T> before = args.accumulate_x ? load_at<T>(args, args.x_gradient, row, column) : Pack<T>{};
         float result[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
-            result[i] =
-                fmaf(fmaf(mean - packs.first[i], slope, fmaf(packs.second[i], weight[i], -shift)), rstd, before[i]);
+            result[i] = fmaf(fmaf(mean - packs.x[i], slope, fmaf(packs.y_gradient[i], weight[i], -shift)), rstd,
+                             packs.x_gradient[i]);
         store_at<T>(args, args.x_gradient, row, column, result);
     });
 }

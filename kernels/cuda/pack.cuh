@@ -56,10 +56,23 @@ __device__ __forceinline__ Pack<T, N> load(const T *address, int64_t available, 
     return pack;
 }
 
+/* To global memory. These are ordinary stores, but the compiler may split a plain assignment into single words, so as
+ * to share one of them with the element-by-element path. */
+template <typename T, int N> __device__ __forceinline__ void store_whole(T *address, const Pack<T, N> &pack) {
+    if constexpr (sizeof pack == sizeof(uint2)) {
+        __stwb(reinterpret_cast<uint2 *>(address), uint2{pack.words[0], pack.words[1]});
+    } else {
+#pragma unroll
+        for (unsigned i = 0; i < sizeof pack / sizeof(uint4); i++)
+            __stwb(reinterpret_cast<uint4 *>(address) + i,
+                   uint4{pack.words[4 * i], pack.words[4 * i + 1], pack.words[4 * i + 2], pack.words[4 * i + 3]});
+    }
+}
+
 template <typename T, int N>
 __device__ __forceinline__ void store(T *address, int64_t available, const Pack<T, N> &pack) {
     if (is_one_access<T, N>(address, available)) {
-        *reinterpret_cast<Pack<T, N> *>(address) = pack;
+        store_whole(address, pack);
         return;
     }
 #pragma unroll
