@@ -79,7 +79,7 @@ bool ms_file_resize(const ms_file *file, int64_t size_bytes, ms_error *error) {
 }
 
 bool ms_file_sync(const ms_file *file, ms_error *error) {
-    return (allowed(MS_OPERATION_SYNC, file->path) && fsync(file->descriptor) == 0) ||
+    return (allowed(MS_OPERATION_SYNC, file->path) && (ms_fault_skips_syncs() || fsync(file->descriptor) == 0)) ||
            failed(error, "sync", file->path);
 }
 
