@@ -249,8 +249,9 @@ function Source:select(options) return require("moonshard.transform").select(sel
 
 --- A source whose floating-point tensors have another dtype. Local and lazy.
 ---@param dtype string
+---@param options? { kind: string?, match: moonshard.Pattern? } which tensors, as for `select`
 ---@return moonshard.Source
-function Source:cast(dtype) return require("moonshard.transform").cast(self, dtype) end
+function Source:cast(dtype, options) return require("moonshard.transform").cast(self, dtype, options) end
 
 --- The weighted mean of sources with the same tensors. Local and lazy.
 ---@param list moonshard.Source[]
@@ -276,6 +277,8 @@ function sources.open(path, options) return require "moonshard.store.open"(path,
 ---@field format? "native"|"hf"|"dcp"|"torch" if omitted, that of `like`, of the path's ending, or of the source
 ---@field like? string|moonshard.Source another checkpoint, whose keys, prefix and side files are copied
 ---@field shard_bytes? integer hf: the most bytes of tensors in one file; 5 GB if omitted
+---@field order? string[] dcp, torch: the parameters' names, for optimizer state that is kept by position
+---@field missing? "error"|"keep" dcp, torch: for tensors of `like` that the source lacks
 ---@field compress? boolean native
 ---@field single_file? boolean native: one file, and not a folder
 

@@ -1,0 +1,6 @@
+foreach(name IN ITEMS index scale)
+  add_executable(store_${name}_test ${name}_test.c)
+  target_link_libraries(store_${name}_test PRIVATE moonshard_core)
+  add_test(NAME store.${name} COMMAND store_${name}_test "${CMAKE_CURRENT_BINARY_DIR}/${name}-files")
+  set_tests_properties(store.${name} PROPERTIES TIMEOUT 300)
+endforeach()
