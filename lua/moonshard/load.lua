@@ -226,7 +226,8 @@ function load.plan_optimizer(what, optimizer, source, reset)
   if #missing > 0 and not reset then
     check.refuse('%s: it lacks optimizer state for %s.\n  Pass missing = "reset" to optimizer:load to start those afresh.', what, names.some(missing))
   end
-  counts.steps, plan.counts = source.optimizer.steps or source.step or most, counts
+  counts.steps = source.optimizer.steps or source.step or most
+  plan.counts = counts
   return plan
 end
 

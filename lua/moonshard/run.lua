@@ -219,7 +219,9 @@ end
 ---@param run moonshard.Run
 local function start(run)
   local mesh, dir, origin = run.model.mesh, run.dir, run.model.definition.source
-  local _ <close> = publish.on_failure(function() return run.lock and run.lock:close() end)
+  local _ <close> = publish.on_failure(function()
+ if run.lock then run.lock:close() end
+ end)
   run.id = mesh:on_first(function()
     run.lock, run.metrics = folder.open(dir), metrics.new(dir)
     if origin then origin:tokenizer_files() end
@@ -235,7 +237,9 @@ local function start(run)
   job.catch_signals()
   open_runs[dir] = run
   local weak = setmetatable({ run }, { __mode = "v" })
-  job.at_exit(function() return weak[1] and weak[1]:close() end)
+  job.at_exit(function()
+ if weak[1] then weak[1]:close() end
+ end)
 end
 
 --- Starts a run in a folder, which it locks until it is closed. From here on SIGUSR1, SIGTERM and SIGINT only make

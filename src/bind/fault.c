@@ -7,7 +7,8 @@ static int choice(lua_State *L, const char *key, const char *otherwise, const ch
     return luaL_checkoption(L, lua_gettop(L), otherwise, names);
 }
 
-/* set({ fault, operation, nth, lasting, seconds, plain, unsynced, journal }?) -> the operations that the last plan counted */
+/* set({ fault, operation, nth, lasting, seconds, plain, unsynced, journal }?) -> the operations that the last plan
+ * counted */
 static int fault_set(lua_State *L) {
     ms_fault_plan plan = {0};
     bool given = lua_istable(L, 1);

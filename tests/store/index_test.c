@@ -11,12 +11,12 @@
 static uint64_t seed, draws;
 static ms_error error;
 
-#define EXPECT(condition) \
-    do { \
-        if (!(condition)) { \
-            fprintf(stderr, "seed %d, line %d: %s\n%s\n", (int)seed, __LINE__, #condition, error.message); \
-            exit(1); \
-        } \
+#define EXPECT(condition)                                                                                              \
+    do {                                                                                                               \
+        if (!(condition)) {                                                                                            \
+            fprintf(stderr, "seed %d, line %d: %s\n%s\n", (int)seed, __LINE__, #condition, error.message);             \
+            exit(1);                                                                                                   \
+        }                                                                                                              \
     } while (0)
 
 static int64_t below(int64_t limit) { return (int64_t)(ms_random_bits(seed, draws++) % (uint64_t)limit); }
@@ -49,7 +49,8 @@ static int64_t draw_strides(ms_chunk *chunk) {
 
 static void add_chunk(writing *out, const ms_box *box) {
     ms_chunk chunk = {.box = *box, .start_bytes = 4 * below(3)};
-    ms_extent extent = {.offset_bytes = out->end_bytes, .checksum_kind = MS_CHECKSUM_CRC32,
+    ms_extent extent = {.offset_bytes = out->end_bytes,
+                        .checksum_kind = MS_CHECKSUM_CRC32,
                         .codec = below(3) ? MS_CODEC_RAW : MS_CODEC_ZSTD};
     extent.size_bytes = chunk.start_bytes + 4 * draw_strides(&chunk);
     extent.skip_bytes = extent.codec == MS_CODEC_ZSTD ? 4 * below(20) : 0;
@@ -62,7 +63,8 @@ static void add_chunk(writing *out, const ms_box *box) {
                     out->values + ms_box_start(&whole, strides, box), MS_INT32, strides, &box->shape);
     extent.checksum = crc32_z(0, (const Bytef *)bytes + extent.skip_bytes, (size_t)extent.size_bytes);
     if (extent.codec == MS_CODEC_ZSTD) size_bytes = ZSTD_compress(packed, room_bytes, bytes, size_bytes, 1);
-    EXPECT(ms_file_write(&out->file, extent.codec == MS_CODEC_ZSTD ? packed : bytes, size_bytes, out->end_bytes, &error));
+    EXPECT(
+        ms_file_write(&out->file, extent.codec == MS_CODEC_ZSTD ? packed : bytes, size_bytes, out->end_bytes, &error));
     extent.stored_bytes = (int64_t)size_bytes;
     out->end_bytes += extent.stored_bytes;
     chunk.extent = ms_index_add_extent(out->tensor->index, &extent, &error);
@@ -109,7 +111,8 @@ static void try_seed(const char *folder, const char *path) {
     ms_index *index = ms_index_new(folder);
     int32_t *values = positions(&shape);
     writing out = {.tensor = ms_index_add_tensor(index, "t", MS_INT32, &shape, &error), .values = values};
-    EXPECT(ms_index_add_file(index, "data", &(int){0}, &error) && ms_file_open(&out.file, path, MS_FILE_CREATE, &error));
+    EXPECT(ms_index_add_file(index, "data", &(int){0}, &error) &&
+           ms_file_open(&out.file, path, MS_FILE_CREATE, &error));
     cut(&out, ms_box_whole(&shape), (int)below(5));
     ms_file_close(&out.file);
     EXPECT(ms_index_finish(index, &error));
@@ -119,7 +122,8 @@ static void try_seed(const char *folder, const char *path) {
     spoiled->checksum ^= 1;
     spoiled->verified = false;
     ms_box whole = ms_box_whole(&shape);
-    EXPECT(!out.tensor->reader.read(&out.tensor->reader, &whole, MS_INT32, values, &error) && strstr(error.message, "checksum"));
+    EXPECT(!out.tensor->reader.read(&out.tensor->reader, &whole, MS_INT32, values, &error) &&
+           strstr(error.message, "checksum"));
     ms_index_free(index);
     free(values);
 }

@@ -18,7 +18,9 @@ int ms_group_size(const ms_group *group) { return (void)group, RANKS; }
 int ms_group_index(const ms_group *group) { return (void)group, member; }
 /* Every rank cuts tensors of one shape alike, so its own hashes sort them as the sums would. */
 void ms_group_sum(ms_group *group, uint64_t *values, int count) { (void)group, (void)values, (void)count; } // NOLINT
-void ms_group_exchange(ms_group *group, const ms_message *messages, size_t count) { (void)group, (void)messages, (void)count, abort(); }
+void ms_group_exchange(ms_group *group, const ms_message *messages, size_t count) {
+    (void)group, (void)messages, (void)count, abort();
+}
 
 /* The first rank comes last. */
 char *ms_group_gather(ms_group *group, const void *own, size_t size_bytes, int root, uint64_t *sizes_bytes) {
@@ -35,8 +37,9 @@ char *ms_group_gather(ms_group *group, const void *own, size_t size_bytes, int r
 }
 
 static ms_shape shape_of(int tensor) {
-    static const ms_shape layer[LAYER_TENSORS] = {{2, {8192, 8192}}, {2, {1024, 8192}}, {2, {1024, 8192}}, {2, {8192, 8192}},
-        {2, {28672, 8192}}, {2, {28672, 8192}}, {2, {8192, 28672}}, {1, {8192}}, {1, {8192}}};
+    static const ms_shape layer[LAYER_TENSORS] = {{2, {8192, 8192}},  {2, {1024, 8192}},  {2, {1024, 8192}},
+                                                  {2, {8192, 8192}},  {2, {28672, 8192}}, {2, {28672, 8192}},
+                                                  {2, {8192, 28672}}, {1, {8192}},        {1, {8192}}};
     int number = tensor / 3;
     return number < 2 ? (ms_shape){2, {128256, 8192}} : layer[(number + 6) % LAYER_TENSORS];
 }
@@ -64,11 +67,13 @@ static json_t *plan(int64_t *numbers) {
 static size_t write_manifest(const char *folder, json_t *layouts, const int64_t *numbers) {
     json_t *tensors = json_array(), *files = json_array();
     for (int i = 0; i < TENSORS; i++)
-        json_array_append_new(tensors, json_pack("{s:o, s:s, s:I, s:i}", "name", json_sprintf("model.layers.%d.weight", i),
-                                                 "dtype", "fp32", "layout", (json_int_t)numbers[i], "part", 0));
-    for (int i = 0; i < RANKS; i++) json_array_append_new(files, json_pack("[i, i, s]", 206000000, 60000, "0123456789abcdef"));
-    json_t *manifest = json_pack("{s:i, s:o, s:o, s:[{s:s, s:o}]}", "version", 1, "layouts", layouts, "tensors", tensors,
-                                 "parts", "name", "data", "files", files);
+        json_array_append_new(tensors,
+                              json_pack("{s:o, s:s, s:I, s:i}", "name", json_sprintf("model.layers.%d.weight", i),
+                                        "dtype", "fp32", "layout", (json_int_t)numbers[i], "part", 0));
+    for (int i = 0; i < RANKS; i++)
+        json_array_append_new(files, json_pack("[i, i, s]", 206000000, 60000, "0123456789abcdef"));
+    json_t *manifest = json_pack("{s:i, s:o, s:o, s:[{s:s, s:o}]}", "version", 1, "layouts", layouts, "tensors",
+                                 tensors, "parts", "name", "data", "files", files);
     char *text = json_dumps(manifest, JSON_COMPACT), *path = ms_path_join(folder, MS_NATIVE_MANIFEST);
     size_t rest_bytes = strlen(text) - 1, size_bytes = MS_NATIVE_SEAL_BYTES + rest_bytes;
     char *sealed = ms_allocate(size_bytes + 1, 1);
@@ -112,7 +117,7 @@ int main(int count, char **words) {
     size_t manifest_bytes = write_manifest(words[1], layouts, numbers);
     assert(manifest_bytes < 1000000);
     double saved = ms_clock_seconds();
-    load_as(words[1], 700, 1000);
+    load_as(words[1], 500, 1000);
     printf("%d tensors, manifest of %zu bytes; save %.4f s on the first rank and %.4f s on another; load %.4f s\n",
            TENSORS, manifest_bytes, saved - others, (others - start) / (RANKS - 1), ms_clock_seconds() - saved);
     ms_error error;

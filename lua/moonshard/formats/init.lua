@@ -9,6 +9,7 @@ local native = require "moonshard.native"
 ---@field reader any gives the bytes
 ---@field key string? the name as it is stored, for messages and for writing it back
 ---@field aliases string[]? other names of a tied weight that is stored once
+---@field frozen boolean? a live weight that is not being trained
 ---@field shape integer[]? `source.new` takes this and the dtype from the reader
 ---@field dtype string?
 
@@ -32,7 +33,7 @@ local native = require "moonshard.native"
 ---@field optimizer moonshard.SavedOptimizer?
 ---@field saved_mesh table? `{ replicate, shard, tensor, ranks }`, as far as the files show
 ---@field side_files table<string, string>? the text of `config.json` and `generation_config.json`, if not in files
----@field folder string? holds the config's and the tokenizer's files; `ms.open` sets it to a checkpoint that is a folder
+---@field folder string? holds the config's and the tokenizer's files; the checkpoint itself if that is a folder
 ---@field carried table? plain data of the format's own, which a native checkpoint stores and gives back
 ---@field run table? what `ms.run` records: data position and settings, trainable set, extra
 ---@field provenance table?
@@ -69,7 +70,7 @@ formats.names = { "native", "dcp", "hf", "torch" }
 
 ---@param name string
 ---@return moonshard.Format
-function formats.get(name) return require("moonshard.formats." .. name) end
+function formats.get(name) return (require("moonshard.formats." .. name)) end
 
 --- The format of a path that exists, if it has one. Local.
 ---@param path string

@@ -33,6 +33,11 @@ function folder.newest(dir)
   return newest and newest.path
 end
 
+--- A caught refusal without the recipe's line.
+---@param problem any
+---@return string
+function folder.reason(problem) return tostring(problem):match "^[^:]*:%d+: (.*)" or tostring(problem) end
+
 --- Whether an error says that stored bytes are wrong, and not that they could not be reached.
 ---@param problem any
 ---@return boolean
@@ -46,7 +51,7 @@ function folder.describe(path)
   local done, fields = pcall(formats.get("native").open, path, file.stat(path))
   store.close_files()
   if done then return fields end
-  return nil, tostring(fields)
+  return nil, folder.reason(fields)
 end
 
 --- What a resume tries in turn: the untagged checkpoints, or if there are none, the tagged ones; newest first.
@@ -89,7 +94,9 @@ end
 function folder.open(dir)
   file.make_folders(dir)
   local lock = file.lock(dir .. "/.lock")
-    or check.refuse("cannot use %s: another run has it.\n  Wait for that one to end or close it, or choose another folder.", dir)
+  if not lock then
+    return check.refuse("cannot use %s: another run has it.\n  Wait for that one to end, or choose another folder.", dir)
+  end
   local _ <close> = publish.on_failure(function() lock:close() end)
   for _, name in ipairs(file.list(dir)) do
     local target = name:match "^%.(.+)%.partial$"

@@ -51,7 +51,7 @@ end
 ---@param saved_line string? the last line as the checkpoint has it, in case the crash came while it was rewritten
 function Metrics:rewind(step, saved_line)
   local text, starts = native.file.stat(self.path) and native.file.read(self.path) or "", { 1 }
-  for after in text:gmatch "\n()" do starts[#starts + 1] = after end
+  for after in text:gmatch "\n()" do starts[#starts + 1] = math.tointeger(after) end
   self.record, self.line, self.start_bytes, self.end_bytes = nil, nil, 0, 0
   for i = #starts - 1, 1, -1 do
     local line = text:sub(starts[i], starts[i + 1] - 1)

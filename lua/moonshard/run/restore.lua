@@ -62,7 +62,7 @@ local function open(run, path)
   local mesh = run.model.mesh
   local kind = mesh:on_first(function()
     local fields, why = folder.describe(path)
-    if not fields then check.refuse("cannot resume: %s", why:match "^[^:]*:%d+: (.*)" or why) end
+    if not fields then check.refuse("cannot resume: %s", why) end
     return (native.file.stat(path))
   end)
   if kind == "file" or run.single_file then return sources.open(path, { mesh = mesh }) end
@@ -99,7 +99,7 @@ function restore.newest(run, allowed)
       return true
     end
     if not folder.is_damage(problem) then error(problem, 0) end
-    damaged[#damaged + 1], reasons[#reasons + 1] = path, problem:match "^[^:]*:%d+: (.*)" or problem
+    damaged[#damaged + 1], reasons[#reasons + 1] = path, folder.reason(problem)
   end
   if #damaged > 0 then
     check.refuse("cannot resume %s: every checkpoint in it is damaged.\n  %s\n  Put back a copy of one, or remove them to start over.",

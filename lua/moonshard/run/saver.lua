@@ -125,7 +125,7 @@ function saver.finish(run)
     run:event("save", "saved " .. pending.path, pending.step)
     if pending.tagged or not run.keep then return end
     local pruned, why = pcall(folder.prune, run.dir, run.owners, run.id, pending.step, run.keep)
-    if not pruned then run:event("note", "older checkpoints stay for now: " .. tostring(why)) end
+    if not pruned then run:event("note", "older checkpoints stay for now: " .. folder.reason(why)) end
   end)
 end
 

@@ -156,8 +156,8 @@ local function compare_model(model, source, translate, differ)
     end
   end
   if not same(source.run.seed, model.seed, 0) then differ("seed", "the model's seed", source.run.seed, model.seed) end
-  local saved = config and source.side_files and source.side_files["config.json"] and source:config()
-  for _, key in ipairs(saved and check.sorted_keys(config) or {}) do
+  local saved = config and source.side_files and source.side_files["config.json"] and source:config() or {}
+  for _, key in ipairs(check.sorted_keys(config or {})) do
     if not CONFIG_REMARKS[key] and saved[key] ~= nil and not same(saved[key], config[key], 0) then
       differ("config", "the config's " .. key, saved[key], config[key])
     end

@@ -40,9 +40,10 @@ end
 local function count_prefixes(long, short)
   local counts = {}
   for name in pairs(long) do
-    for after in name:gmatch "%.()" do
-      local prefix = short[name:sub(after)] and name:sub(1, after - 1)
-      if prefix then counts[prefix] = (counts[prefix] or 0) + 1 end
+    local prefix = ""
+    for segment in name:gmatch "[^.]*%." do
+      prefix = prefix .. segment
+      if short[name:sub(#prefix + 1)] then counts[prefix] = (counts[prefix] or 0) + 1 end
     end
   end
   return counts

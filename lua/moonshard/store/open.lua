@@ -78,9 +78,10 @@ end
 --- The other ranks get the index, with readers that only stand for the tensors.
 ---@param path string
 ---@param options moonshard.OpenOptions
+---@param mesh moonshard.Mesh
 ---@return moonshard.Source
-local function open_on_first(path, options)
-  local mesh, source = options.mesh, nil --[[@as moonshard.Mesh]]
+local function open_on_first(path, options, mesh)
+  local source
   mesh:enter("ms.open", path)
   local fields = mesh:on_first(function()
     source = open_here(path, options)
@@ -100,7 +101,7 @@ return function(path, options)
   options = check.options("ms.open", options, {
     config = "string?", tokenizer = "string?", strip_prefix = "string?", rename = "function|table?", mesh = "mesh?",
   })
-  local source = (options.mesh and open_on_first or open_here)(path, options)
+  local source = options.mesh and open_on_first(path, options, options.mesh) or open_here(path, options)
   local prefix, found = options.strip_prefix, false
   if prefix then
     prefix = prefix:gsub("%.?$", ".", 1)

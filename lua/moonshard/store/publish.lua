@@ -19,7 +19,7 @@ Stage.__index = Stage
 local function work_folder(path) return ("%s/.%s.partial"):format(paths.split(path)) end
 
 --- A value for a `<close>` variable, which calls `undo` if the scope ends in an error.
----@param undo fun()
+---@param undo fun(): any
 ---@return table
 function publish.on_failure(undo)
   return setmetatable({}, {

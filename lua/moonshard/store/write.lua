@@ -186,10 +186,11 @@ function write.call(source, path, options)
     source, checked = sources.of("ms.write", source), {}
     check.value("ms.write: the path", path, "string")
     for name, value in pairs(check.value("ms.write: the table of options", options, "table?") or {}) do checked[name] = value end
-    if type(check.value("ms.write: like", checked.like, "string|source?")) == "string" then checked.like = sources.open(checked.like) end
+    local like = check.value("ms.write: like", checked.like, "string|source?")
+    checked.like = type(like) == "string" and sources.open(like) or like
     local name = choose_format(source, path, checked)
     format = formats.get(name)
-    local kinds = { format = "string?" }
+    local kinds = { format = "string?" } ---@type table<string, moonshard.Kind>
     for option, kind in pairs(format.options or {}) do kinds[option] = option == "like" and "source?" or kind end
     checked = check.options("ms.write to " .. name, checked, kinds)
     if source.mesh and source.mesh.ranks[1] ~= 0 then check.refuse "ms.write: the source was opened with a mesh that does not start at rank 0" end
