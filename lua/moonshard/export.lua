@@ -16,17 +16,24 @@ return function(model, path, options)
   mesh:enter("model:export", path, options)
   check.value("model:export: the path", path, "string")
   options = check.options("model:export", options, {
-    dtype = { "fp32", "bf16", "fp16" }, adapter = { "merge", "peft" }, shard_bytes = "count?",
+    dtype = { "fp32", "bf16", "fp16" },
+    adapter = { "merge", "peft" },
+    shard_bytes = "count?",
   })
-  if options.adapter and not definition.export then check.refuse("model:export: adapter is %q, and this model has no adapters", options.adapter) end
+  if options.adapter and not definition.export then
+    check.refuse("model:export: adapter is %q, and this model has no adapters", options.adapter)
+  end
   local source = live.weights("model:export", model)
   state.check_replicas(model)
   local inputs = { table.unpack(load.origins[model] and load.origins[model].paths or {}) }
   inputs[#inputs + 1] = definition.source and definition.source.path
   local entries, replaced = source.entries, nil
-  if definition.export then entries, replaced = definition.export(entries, options.adapter) end
+  if definition.export then
+    entries, replaced = definition.export(entries, options.adapter)
+  end
   source = source:derive { entries = entries, inputs = inputs, side_files = replaced and replaced.side_files }
-  local layout = { dtype = options.dtype or live.dtype(model), shard_bytes = options.shard_bytes, stem = replaced and replaced.stem }
+  local layout =
+    { dtype = options.dtype or live.dtype(model), shard_bytes = options.shard_bytes, stem = replaced and replaced.stem }
   write.on_mesh(mesh, source, path, hf, layout, true)
   return path
 end

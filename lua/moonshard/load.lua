@@ -49,10 +49,18 @@ local function add_fill(plan, param, copies)
   for i, entry in ipairs(copies) do
     local name = (entry.slot and entry.slot .. " of " or "") .. entry.name
     if show_shape(entry.shape) ~= show_shape(param.shape) then
-      check.refuse("%s: %s is %s there, and %s in this model.\n  Nothing is cut or padded: build the model from the "
-        .. "config that the checkpoint was made with.", plan.what, name, show_shape(entry.shape), show_shape(param.shape))
+      check.refuse(
+        "%s: %s is %s there, and %s in this model.\n  Nothing is cut or padded: build the model from the "
+          .. "config that the checkpoint was made with.",
+        plan.what,
+        name,
+        show_shape(entry.shape),
+        show_shape(param.shape)
+      )
     end
-    if not entry.dtype:find "^[bf][fp]" then check.refuse("%s: %s is %s there, and parameters are floating-point", plan.what, name, entry.dtype) end
+    if not entry.dtype:find "^[bf][fp]" then
+      check.refuse("%s: %s is %s there, and parameters are floating-point", plan.what, name, entry.dtype)
+    end
     if i > 1 and entry.reader ~= copies[1].reader then table.insert(plan.ties, { copies[1], entry }) end
   end
   if copies[1].dtype ~= "fp32" then plan.report.converted[param.name] = copies[1].dtype end
@@ -67,7 +75,9 @@ local function translate_weights(plan, stored)
   local translated = {}
   for _, name in ipairs(check.sorted_keys(stored)) do
     local new = plan.translate(name)
-    if translated[new] then check.refuse("%s: %s and %s would both be %s", plan.what, translated[new].name, name, new) end
+    if translated[new] then
+      check.refuse("%s: %s and %s would both be %s", plan.what, translated[new].name, name, new)
+    end
     translated[new] = stored[name]
   end
   return translated
@@ -80,9 +90,13 @@ end
 ---@return string[] the stored names that should have been parameters
 local function find_unexpected(plan, model, stored, only)
   local extra, unexpected, globs = {}, {}, model.definition.ignore or {}
-  for _, name in ipairs(check.sorted_keys(stored)) do extra[#extra + 1] = not model.by_name[name] and name or nil end
+  for _, name in ipairs(check.sorted_keys(stored)) do
+    extra[#extra + 1] = not model.by_name[name] and name or nil
+  end
   -- A pattern that matches nothing is refused, so each gets names that it is known to match.
-  local function among(pattern, known) return check.matching("only", pattern, table.move(extra, 1, #extra, #known + 1, known)) end
+  local function among(pattern, known)
+    return check.matching("only", pattern, table.move(extra, 1, #extra, #known + 1, known))
+  end
   local derived = #globs > 0 and among(globs, { table.unpack(globs) }) or {}
   local chosen = only and among(only, check.sorted_keys(model.by_name))
   for _, name in ipairs(extra) do
@@ -101,9 +115,13 @@ end
 function load.plan_model(what, model, source, options)
   local stored, missing, optional = {}, {}, {}
   for _, entry in ipairs(source.entries) do
-    for _, name in ipairs(entry.kind == "weight" and { entry.name, table.unpack(entry.aliases or {}) } or {}) do stored[name] = entry end
+    for _, name in ipairs(entry.kind == "weight" and { entry.name, table.unpack(entry.aliases or {}) } or {}) do
+      stored[name] = entry
+    end
   end
-  for _, declared in ipairs(model.definition.params) do optional[declared.name or declared[1]] = declared.optional end
+  for _, declared in ipairs(model.definition.params) do
+    optional[declared.name or declared[1]] = declared.optional
+  end
   local plan = new_plan(what, stored, model)
   local chosen = options.only and check.matching("model:load: only", options.only, check.sorted_keys(model.by_name))
   stored = translate_weights(plan, stored)
@@ -125,8 +143,13 @@ function load.plan_model(what, model, source, options)
   local unexpected = find_unexpected(plan, model, stored, options.only)
   local surplus = #unexpected > 0 and ("it has %s, which this model lacks"):format(names.some(unexpected))
   if #missing > 0 then
-    check.refuse('%s: it lacks %s%s.\n  Rename with ms.open\'s rename, or pass missing = "init" to model:load to start those afresh.',
-      what, names.some(missing), surplus and "; and " .. surplus or "")
+    check.refuse(
+      '%s: it lacks %s%s.\n  Rename with ms.open\'s rename, or pass missing = "init" to model:load to '
+        .. 'start those afresh.',
+      what,
+      names.some(missing),
+      surplus and "; and " .. surplus or ""
+    )
   elseif surplus and options.unexpected ~= "ignore" then
     check.refuse('%s: %s.\n  Pass unexpected = "ignore" to model:load to leave those out.', what, surplus)
   elseif #plan.report.loaded == 0 then
@@ -141,21 +164,36 @@ end
 ---@param order string[]?
 ---@return moonshard.Source
 function load.ordered(what, source, order)
-  if not source.optimizer then check.refuse("%s: it holds no optimizer.\n  optimizer:reset() starts one afresh.", what) end
+  if not source.optimizer then
+    check.refuse("%s: it holds no optimizer.\n  optimizer:reset() starts one afresh.", what)
+  end
   local listed, positional, renames = {}, false, {}
-  for _, group in ipairs(source.optimizer.groups) do table.move(group.params or {}, 1, #(group.params or {}), #listed + 1, listed) end
-  for _, name in ipairs(listed) do positional = positional or name:find "^#%d+$" ~= nil end
+  for _, group in ipairs(source.optimizer.groups) do
+    table.move(group.params or {}, 1, #(group.params or {}), #listed + 1, listed)
+  end
+  for _, name in ipairs(listed) do
+    positional = positional or name:find "^#%d+$" ~= nil
+  end
   if not order and positional then
-    check.refuse("%s: its optimizer keeps state by position, which is ambiguous: %s.\n  Pass order = { ... } with the "
-      .. "parameters' names, in the order in which that optimizer was given them.", what,
-      source.optimizer.doubt or "the file does not name the parameters")
+    check.refuse(
+      "%s: its optimizer keeps state by position, which is ambiguous: %s.\n  Pass order = { ... } with the "
+        .. "parameters' names, in the order in which that optimizer was given them.",
+      what,
+      source.optimizer.doubt or "the file does not name the parameters"
+    )
   end
   if not order then return source end
-  if #order ~= #listed then check.refuse("%s: order has %d names, and its optimizer has %d parameters", what, #order, #listed) end
-  for i, name in ipairs(listed) do renames[name] = names.canonical(check.value("each name in order", order[i], "string")) end
+  if #order ~= #listed then
+    check.refuse("%s: order has %d names, and its optimizer has %d parameters", what, #order, #listed)
+  end
+  for i, name in ipairs(listed) do
+    renames[name] = names.canonical(check.value("each name in order", order[i], "string"))
+  end
   if #check.sorted_keys(names.set(order)) < #order then check.refuse("%s: order has a name twice", what) end
   local slots = {}
-  for _, entry in ipairs(source.entries) do slots[#slots + 1] = entry.kind == "slot" and entry or nil end
+  for _, entry in ipairs(source.entries) do
+    slots[#slots + 1] = entry.kind == "slot" and entry or nil
+  end
   return source:derive({ entries = slots }):rename(renames)
 end
 
@@ -168,7 +206,9 @@ end
 local function match_optimizer(what, model, source)
   local known, saved, unknown = {}, {}, {}
   for _, group in ipairs(source.optimizer.groups) do
-    for _, name in ipairs(group.params or {}) do known[name] = known[name] or {} end
+    for _, name in ipairs(group.params or {}) do
+      known[name] = known[name] or {}
+    end
   end
   for _, entry in ipairs(source.entries) do
     if entry.kind == "slot" then
@@ -190,7 +230,9 @@ local function match_optimizer(what, model, source)
       unknown[#unknown + 1] = name
     end
   end
-  if #unknown > 0 then check.refuse("%s: its optimizer is for %s, which this model lacks", what, names.some(unknown)) end
+  if #unknown > 0 then
+    check.refuse("%s: its optimizer is for %s, which this model lacks", what, names.some(unknown))
+  end
   return plan, saved
 end
 
@@ -211,20 +253,30 @@ function load.plan_optimizer(what, optimizer, source, reset)
     local found = saved[param] or { slots = {} }
     local slots = check.sorted_keys(found.slots)
     for _, slot in ipairs(slots) do
-      if not has_slot[slot] then check.refuse("%s: it has %s of %s, and this optimizer has no such slot", what, slot, param.name) end
+      if not has_slot[slot] then
+        check.refuse("%s: it has %s of %s, and this optimizer has no such slot", what, slot, param.name)
+      end
     end
     local updates = found.updates or #slots > 0 and math.max(source.step or 1, 1) or 0
     local whole = saved[param] and #slots == #optimizer.slots
     local fresh = #slots == 0 and updates == 0 and (saved[param] or not param.trainable)
     if not whole and not fresh then missing[#missing + 1] = param.name end
     for _, slot in ipairs(optimizer.slots) do
-      if whole then add_fill(plan, param, found.slots[slot]) else table.insert(plan.fills, { param = param, slot = slot }) end
+      if whole then
+        add_fill(plan, param, found.slots[slot])
+      else
+        table.insert(plan.fills, { param = param, slot = slot })
+      end
     end
     table.insert(whole and plan.report.loaded or plan.report.initialized, param.name)
     counts.updates[param.name], most = whole and updates or 0, math.max(most, updates)
   end
   if #missing > 0 and not reset then
-    check.refuse('%s: it lacks optimizer state for %s.\n  Pass missing = "reset" to optimizer:load to start those afresh.', what, names.some(missing))
+    check.refuse(
+      '%s: it lacks optimizer state for %s.\n  Pass missing = "reset" to optimizer:load to start those afresh.',
+      what,
+      names.some(missing)
+    )
   end
   counts.steps = source.optimizer.steps or source.step or most
   plan.counts = counts
@@ -235,8 +287,13 @@ end
 local function check_ties(plan)
   for _, tie in ipairs(plan.ties) do
     if not native.store.equal(tie[1].reader, tie[2].reader) then
-      check.refuse("%s: this model ties %s to %s, and their stored values differ.\n  Set tie_word_embeddings to false in "
-        .. "the config, or keep one of them with source:select.", plan.what, tie[2].name, tie[1].name)
+      check.refuse(
+        "%s: this model ties %s to %s, and their stored values differ.\n  Set tie_word_embeddings to false in "
+          .. "the config, or keep one of them with source:select.",
+        plan.what,
+        tie[2].name,
+        tie[1].name
+      )
     end
   end
 end
@@ -247,11 +304,23 @@ end
 local function announce(plan, source)
   local prefix, converted = plan.report.prefix, check.sorted_keys(plan.report.converted)
   if prefix then
-    print(("%s: %s the prefix %q to match the model's %s"):format(source.path, prefix.added and "added" or "stripped",
-      prefix.added or prefix.stripped, plan.counts and "optimizer" or "names"))
+    print(
+      ("%s: %s the prefix %q to match the model's %s"):format(
+        source.path,
+        prefix.added and "added" or "stripped",
+        prefix.added or prefix.stripped,
+        plan.counts and "optimizer" or "names"
+      )
+    )
   end
   if plan.counts and #converted > 0 then
-    print(("%s: converted the optimizer state of %s from %s to fp32"):format(source.path, names.some(converted), plan.report.converted[converted[1]]))
+    print(
+      ("%s: converted the optimizer state of %s from %s to fp32"):format(
+        source.path,
+        names.some(converted),
+        plan.report.converted[converted[1]]
+      )
+    )
   end
 end
 
@@ -288,7 +357,9 @@ function load.model(model, source, options)
   model.mesh:enter("model:load", type(source) == "table" and getmetatable(source) and source.path or nil, options)
   local plan = model.mesh:together(function()
     options = check.options("model:load", options, {
-      only = "string|function|table?", missing = { "error", "init" }, unexpected = { "error", "ignore" },
+      only = "string|function|table?",
+      missing = { "error", "init" },
+      unexpected = { "error", "ignore" },
     })
     source = sources.of("model:load", source)
     return load.plan_model("cannot load " .. source.path, model, source, options)

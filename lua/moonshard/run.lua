@@ -73,8 +73,14 @@ function Run:settle()
       local fields = checkpoint.step > start.step and folder.describe(checkpoint.path)
       later = later or checkpoint.step > start.step
       if fields and fields.run and fields.run.id == self.id then
-        self:event("note", ("the run went back to step %d, so %s is now %s"):format(start.step, checkpoint.path,
-          folder.set_aside(checkpoint.path, "superseded")))
+        self:event(
+          "note",
+          ("the run went back to step %d, so %s is now %s"):format(
+            start.step,
+            checkpoint.path,
+            folder.set_aside(checkpoint.path, "superseded")
+          )
+        )
       end
     end
     if later and native.file.stat(self.metrics.path) then
@@ -127,7 +133,11 @@ end
 ---@param options? { step: integer?, position: integer?, allow: (string|string[])?, order: string[]? }
 function Run:restore(source, options)
   self:enter("run:restore", type(source) == "table" and getmetatable(source) and source.path or nil, options)
-  options = check.options("run:restore", options, { step = "index?", position = "index?", allow = "string|table?", order = "table?" })
+  options = check.options(
+    "run:restore",
+    options,
+    { step = "index?", position = "index?", allow = "string|table?", order = "table?" }
+  )
   options.allowed = settings.allowed("run:restore", options.allow)
   source = sources.of("run:restore", source)
   saver.finish(self)
@@ -200,7 +210,11 @@ end
 --- job's end, or for the next run in the folder.
 function metatable.__close(run, problem)
   if problem == nil then return run:close() end
-  if run.pending then run.abandoned = true elseif not run.closed then release(run) end
+  if run.pending then
+    run.abandoned = true
+  elseif not run.closed then
+    release(run)
+  end
 end
 
 --- Tries the folder before any training: it can be written, and every rank that will write sees it.
@@ -220,8 +234,8 @@ end
 local function start(run)
   local mesh, dir, origin = run.model.mesh, run.dir, run.model.definition.source
   local _ <close> = publish.on_failure(function()
- if run.lock then run.lock:close() end
- end)
+    if run.lock then run.lock:close() end
+  end)
   run.id = mesh:on_first(function()
     run.lock, run.metrics = folder.open(dir), metrics.new(dir)
     if origin then origin:tokenizer_files() end
@@ -238,8 +252,8 @@ local function start(run)
   open_runs[dir] = run
   local weak = setmetatable({ run }, { __mode = "v" })
   job.at_exit(function()
- if weak[1] then weak[1]:close() end
- end)
+    if weak[1] then weak[1]:close() end
+  end)
 end
 
 --- Starts a run in a folder, which it locks until it is closed. From here on SIGUSR1, SIGTERM and SIGINT only make
@@ -248,16 +262,23 @@ end
 ---@return moonshard.Run
 function runs.new(options)
   local run = check.options("ms.run", options, {
-    dir = "string", model = "model", optimizer = "optimizer?", data = "data?", keep = "count?", time_limit = "positive?",
+    dir = "string",
+    model = "model",
+    optimizer = "optimizer?",
+    data = "data?",
+    keep = "count?",
+    time_limit = "positive?",
     single_file = "boolean?",
   })
   run.dir = run.dir:gsub("(.)/+$", "%1")
   if open_runs[run.dir] and open_runs[run.dir].abandoned then open_runs[run.dir]:close() end
   run.model.mesh:enter("ms.run", run.dir, run.keep, run.single_file)
   if run.dir == "" then check.refuse "ms.run: dir is empty" end
-  if run.optimizer and run.optimizer.model ~= run.model then check.refuse "ms.run: the optimizer belongs to another model" end
+  if run.optimizer and run.optimizer.model ~= run.model then
+    check.refuse "ms.run: the optimizer belongs to another model"
+  end
   if run.model.optimizer and not run.optimizer then
-    check.refuse "ms.run: the model has an optimizer, and a checkpoint without it could not be resumed. Pass it as optimizer."
+    check.refuse "ms.run: the model has an optimizer, without which it could not resume. Pass it as optimizer."
   end
   run.extra, run.owners, run.unsettled = {}, {}, { step = -1 }
   start(setmetatable(run, metatable))

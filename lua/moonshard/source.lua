@@ -18,7 +18,9 @@ local sources = {}
 ---@return table
 local function copy(map)
   local result = {}
-  for key, value in pairs(map) do result[key] = value end
+  for key, value in pairs(map) do
+    result[key] = value
+  end
   return result
 end
 
@@ -35,7 +37,9 @@ local function identity(kind, name, slot) return kind .. "\0" .. name .. "\0" ..
 local function with_names(fields, translate)
   local function translated(list)
     local result = setmetatable({}, native.json.array)
-    for i, name in ipairs(list) do result[i] = translate(name) end
+    for i, name in ipairs(list) do
+      result[i] = translate(name)
+    end
     return result
   end
   local result = copy(fields)
@@ -53,7 +57,9 @@ local function with_names(fields, translate)
       result.optimizer.groups[i] = copy(group)
       result.optimizer.groups[i].params = translated(group.params or {})
     end
-    for name, count in pairs(fields.optimizer.updates or {}) do result.optimizer.updates[translate(name)] = count end
+    for name, count in pairs(fields.optimizer.updates or {}) do
+      result.optimizer.updates[translate(name)] = count
+    end
   end
   if fields.run then
     result.run = copy(fields.run)
@@ -86,8 +92,13 @@ local function build(fields)
       local name = i == 0 and entry.name or entry.aliases[i]
       local other = source.by_identity[identity(entry.kind, name, entry.slot)]
       if other then
-        check.refuse("in %s, the tensors %s and %s would both be named %s.\n  Drop or rename one of them.", source.path,
-          other.key or other.name, entry.key or entry.name, name)
+        check.refuse(
+          "in %s, the tensors %s and %s would both be named %s.\n  Drop or rename one of them.",
+          source.path,
+          other.key or other.name,
+          entry.key or entry.name,
+          name
+        )
       end
       source.by_identity[identity(entry.kind, name, entry.slot)] = entry
     end
@@ -128,7 +139,9 @@ end
 ---@private
 function Source:derive(changes)
   local fields = copy(self)
-  for name, value in pairs(changes) do fields[name] = value or nil end
+  for name, value in pairs(changes) do
+    fields[name] = value or nil
+  end
   return build(fields)
 end
 
@@ -138,7 +151,8 @@ end
 ---@return moonshard.Entry?
 ---@private
 function Source:find(name, slot)
-  return self.by_identity[identity(slot and "slot" or "weight", name, slot)] or self.by_identity[identity("other", name, slot)]
+  return self.by_identity[identity(slot and "slot" or "weight", name, slot)]
+    or self.by_identity[identity("other", name, slot)]
 end
 
 --- What the source holds. A tied weight that is stored once has its other names in `aliases`. Local.
@@ -147,7 +161,11 @@ function Source:tensors()
   local list = {}
   for i, entry in ipairs(self.entries) do
     list[i] = {
-      name = entry.name, kind = entry.kind, slot = entry.slot, shape = entry.reader.shape, dtype = entry.dtype,
+      name = entry.name,
+      kind = entry.kind,
+      slot = entry.slot,
+      shape = entry.reader.shape,
+      dtype = entry.dtype,
       aliases = entry.aliases and copy(entry.aliases),
     }
   end
@@ -159,12 +177,20 @@ end
 ---@param slot? string such as `exp_avg`; the weight if omitted
 ---@return userdata tensor
 function Source:get(name, slot)
-  local entry = self:find(check.value("source:get: the name", name, "string"), check.value("source:get: the slot", slot, "string?"))
+  local entry =
+    self:find(check.value("source:get: the name", name, "string"), check.value("source:get: the slot", slot, "string?"))
   if entry then return entry.reader:tensor() end
   local known = {}
-  for _, other in ipairs(self.entries) do known[#known + 1] = other.slot == slot and other.name or nil end
-  return check.refuse("source:get: %s has no %s %s%s", self.path, slot and slot .. " of" or "tensor", name,
-    #known > 0 and ". Did you mean " .. check.nearest(name, known) .. "?" or "")
+  for _, other in ipairs(self.entries) do
+    known[#known + 1] = other.slot == slot and other.name or nil
+  end
+  return check.refuse(
+    "source:get: %s has no %s %s%s",
+    self.path,
+    slot and slot .. " of" or "tensor",
+    name,
+    #known > 0 and ". Did you mean " .. check.nearest(name, known) .. "?" or ""
+  )
 end
 
 --- The decoded `config.json`. Local.
@@ -172,8 +198,11 @@ end
 function Source:config()
   local text = self.side_files and self.side_files["config.json"]
   if not text then
-    check.refuse("%s has no config.json, so its architecture is unknown.\n  Name a folder or hub model that has one: "
-      .. "--config PLACE, or ms.open(path, { config = PLACE }).", self.path)
+    check.refuse(
+      "%s has no config.json, so its architecture is unknown.\n  Name a folder or hub model that has one: "
+        .. "--config PLACE, or ms.open(path, { config = PLACE }).",
+      self.path
+    )
   end
   local name = "config.json of " .. self.path
   return check.value(name, native.json.decode(text, { name = name }), "table")
@@ -200,8 +229,11 @@ end
 function Source:tokenizer()
   local files = self:tokenizer_files()
   if not next(files) then
-    check.refuse("%s has no tokenizer.\n  Name a folder or hub model that has one: --tokenizer PLACE, or "
-      .. "ms.open(path, { tokenizer = PLACE }).", self.path)
+    check.refuse(
+      "%s has no tokenizer.\n  Name a folder or hub model that has one: --tokenizer PLACE, or "
+        .. "ms.open(path, { tokenizer = PLACE }).",
+      self.path
+    )
   end
   return require("moonshard.tokenizer").open(side_files.locate(self.tokenizer_place, "tokenizer"))
 end
@@ -213,7 +245,9 @@ function Source:weights_dtype()
   local counts, most = {}, nil
   for _, entry in ipairs(self.entries) do
     local count = 1.0
-    for _, size in ipairs(entry.shape) do count = count * size end
+    for _, size in ipairs(entry.shape) do
+      count = count * size
+    end
     if entry.kind == "weight" then
       counts[entry.dtype] = (counts[entry.dtype] or 0) + count
       if not most or counts[entry.dtype] > counts[most] then most = entry.dtype end
@@ -231,7 +265,11 @@ function Source:rename(rename)
   local renamed = with_names(self, function(name)
     if not new_names[name] then
       local new
-      if type(rename) == "table" then new = rename[name] else new = rename(name) end
+      if type(rename) == "table" then
+        new = rename[name]
+      else
+        new = rename(name)
+      end
       new_names[name] = check.value("source:rename: the new name of " .. name, new, "string?") or name
     end
     return new_names[name]

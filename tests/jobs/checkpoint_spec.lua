@@ -55,7 +55,8 @@ describe("a job", function()
     repeat
       nth = nth + 1
       local dir = harness.scratch()
-      local code, output = jobs.run(job(dir, { fault = { fault = "kill", nth = nth } }, nth % 2 == 0 and "--async" or nil))
+      local code, output =
+        jobs.run(job(dir, { fault = { fault = "kill", nth = nth } }, nth % 2 == 0 and "--async" or nil))
       assert(code == 0 or code == 137, output)
       assert_recovers(dir)
     until code == 0
@@ -72,9 +73,14 @@ describe("a job", function()
 
   it("waits at its end for an async save, and fails if that does (cases 25, 34)", function()
     local slow, full = harness.scratch(), harness.scratch()
-    jobs.succeed(job(slow, { ranks = 2, fault = { fault = "delay", operation = "write", seconds = 1 } }, "--faulty", 1, "--async"))
+    jobs.succeed(
+      job(slow, { ranks = 2, fault = { fault = "delay", operation = "write", seconds = 1 } }, "--faulty", 1, "--async")
+    )
     assert.equal(listing(control), listing(slow))
-    jobs.fail(job(full, { ranks = 2, fault = { fault = "no_space", operation = "write" } }, "--faulty", 1, "--async"), "No space left")
+    jobs.fail(
+      job(full, { ranks = 2, fault = { fault = "no_space", operation = "write" } }, "--faulty", 1, "--async"),
+      "No space left"
+    )
     assert_recovers(full)
   end)
 
@@ -90,7 +96,8 @@ describe("a job", function()
     local function apart(...)
       local here, there, words = harness.scratch(), harness.scratch(), { recipe, "--out", "run", ... }
       native.file.make_folders(there .. "/run")
-      return { words, ":", "-n", 2, "--wdir", there, harness.binary, words, ranks = 2, mpirun = { "--wdir", here } }, there
+      return { words, ":", "-n", 2, "--wdir", there, harness.binary, words, ranks = 2, mpirun = { "--wdir", here } },
+        there
     end
     assert.is_nil(jobs.fail(apart(), "rank 2 does not see", "single_file"):find "from%s+0")
     local single, there = apart "--single"

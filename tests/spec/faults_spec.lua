@@ -22,11 +22,15 @@ local CRASHES = {
 local function attempt(fault, rank, nth, journal, work)
   stored.once(native.file.remove, journal)
   local plan = { plain = fault.plain, journal = journal, unsynced = true }
-  if ms.rank == rank then plan.fault, plan.operation, plan.nth, plan.lasting = fault.fault, fault.operation, nth, fault.lasting end
+  if ms.rank == rank then
+    plan.fault, plan.operation, plan.nth, plan.lasting = fault.fault, fault.operation, nth, fault.lasting
+  end
   native.fault.set(plan)
   local done, problem = pcall(work)
   local reached = world:broadcast(native.fault.set { unsynced = true }, rank) >= nth
-  for _, other in ipairs(world:all_gather(done or problem)) do assert.equal(done or problem, other) end
+  for _, other in ipairs(world:all_gather(done or problem)) do
+    assert.equal(done or problem, other)
+  end
   assert(done or reached and fault.fault ~= "short", problem)
   if not done then assert(problem:find "No space left" or problem:find "Input/output error", problem) end
   return done, reached
@@ -48,7 +52,9 @@ local function sweep(name, faults, trial)
           if fault.cut then stored.once(power_cut, journal, fault.cut == "renames") end
           return done
         end)
-        if not passed then error(("%s at operation %d of rank %d: %s"):format(ms.json.encode(fault), nth, rank, why), 0) end
+        if not passed then
+          error(("%s at operation %d of rank %d: %s"):format(ms.json.encode(fault), nth, rank, why), 0)
+        end
         stored.once(native.file.remove, dir)
       end
     end
@@ -63,7 +69,8 @@ local function all_faults(plain)
   local faults = {}
   for _, list in ipairs { ERRORS, CRASHES } do
     for _, fault in ipairs(list) do
-      faults[#faults + 1] = { fault = fault.fault, operation = fault.operation, lasting = fault.lasting, cut = fault.cut, plain = plain }
+      faults[#faults + 1] =
+        { fault = fault.fault, operation = fault.operation, lasting = fault.lasting, cut = fault.cut, plain = plain }
     end
   end
   return faults
@@ -77,7 +84,9 @@ end
 
 describe("faults", function()
   local print_line = print
-  setup(function() rawset(_G, "print", function() end) end)
+  setup(function()
+    rawset(_G, "print", function() end)
+  end)
   teardown(function() rawset(_G, "print", print_line) end)
 
   for _, case in ipairs {
@@ -107,7 +116,9 @@ describe("faults", function()
         local again <close> = start(dir)
         assert.is_true(again:resume())
         assert.equal((done or again.step == 1) and new or old, again:digest())
-        while again.step < 2 do update(again) end
+        while again.step < 2 do
+          update(again)
+        end
         again:save()
         assert.equal("notes.txt step-00000002", listing(dir))
       end)

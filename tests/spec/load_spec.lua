@@ -43,7 +43,9 @@ describe("model:load", function()
     local model, tensors, twice = build(llama), stored.tensors(llama), {}
     model:init()
     local before = state.digest(model)
-    for name, tensor in pairs(tensors) do twice["net." .. name], twice["ema." .. name] = tensor, tensor end
+    for name, tensor in pairs(tensors) do
+      twice["net." .. name], twice["ema." .. name] = tensor, tensor
+    end
     refused(function() model:load(twice) end, "equally well", "ema.", "net.")
     tensors["module.lm_head.weight"] = tensors["lm_head.weight"]
     refused(function() model:load(written(tensors)) end, "module.lm_head.weight", "both be named")
@@ -88,13 +90,16 @@ describe("model:load", function()
   end)
 
   it("replaces the weight that training uses under bf16 (case 7)", function()
-    local model, data = build(llama, { precision = "bf16" }), ms.data(harness.samples .. "/tokens.npy", { seq = 16, batch = 2 })
+    local model, data =
+      build(llama, { precision = "bf16" }), ms.data(harness.samples .. "/tokens.npy", { seq = 16, batch = 2 })
     model:init()
     local optimizer = ms.optim.adamw(model, { lr = 0 })
     model:load(llama)
     model:backward(data:next())
     optimizer:step()
-    for _, tensor in ipairs(llama:tensors()) do assert.equal(llama:get(tensor.name):bytes(), model:get(tensor.name):bytes()) end
+    for _, tensor in ipairs(llama:tensors()) do
+      assert.equal(llama:get(tensor.name):bytes(), model:get(tensor.name):bytes())
+    end
   end)
 end)
 
@@ -126,13 +131,17 @@ describe("optimizer:load", function()
     refused(function() optimizer:load(saved("#0", "#1"), { order = { "up" } }) end, "1 names", "2 parameters")
     refused(function() optimizer:load(saved("#0", "#1"), { order = { "up", "up" } }) end, "twice")
     optimizer:load(saved("#0", "#1"), { order = { "up", "gate" } })
-    assert.same({ { 1, 1 }, { 2, 2 } }, { optimizer:get("up", "exp_avg"):totable(), optimizer:get("gate", "exp_avg"):totable() })
+    assert.same(
+      { { 1, 1 }, { 2, 2 } },
+      { optimizer:get("up", "exp_avg"):totable(), optimizer:get("gate", "exp_avg"):totable() }
+    )
     assert.same({ 3, 3 }, { optimizer.steps, optimizer.updates.up })
   end)
 
-  it("reports moments that it converts (case 9)", function()
-    assert.same({ gate = "bf16", up = "bf16" }, pair():load(saved("gate", "up", "bf16")).converted)
-  end)
+  it(
+    "reports moments that it converts (case 9)",
+    function() assert.same({ gate = "bf16", up = "bf16" }, pair():load(saved("gate", "up", "bf16")).converted) end
+  )
 
   it("refuses another algorithm, another model, missing state and a source without any", function()
     refused(function() pair():load(llama) end, "holds no optimizer")
@@ -157,7 +166,8 @@ describe("model:export", function()
     local index = harness.read_json(dir .. "/hf/model.safetensors.index.json")
     for _, tensor in ipairs(llama:tensors()) do
       assert.equal(run.model:get(tensor.name):bytes(), source:get(tensor.name):bytes())
-      local header = ms.json.decode((string.unpack("<s8", harness.read(dir .. "/hf/" .. index.weight_map[tensor.name]))))
+      local header =
+        ms.json.decode((string.unpack("<s8", harness.read(dir .. "/hf/" .. index.weight_map[tensor.name]))))
       assert.same({ "pt", tensor.shape }, { header.__metadata__.format, header[tensor.name].shape })
     end
     assert.equal("hf run", stored.listing(dir))

@@ -61,9 +61,13 @@ describe("a run", function()
     first:save()
     first:close()
     for _, case in ipairs {
-      { "batch", { data = { batch = 8 } } }, { "seq", { data = { seq = 8 } } }, { "lr", { optimizer = { lr = 2e-3 } } },
-      { "betas", { optimizer = { betas = { 0.9, 0.9 } } } }, { "clip", { optimizer = { clip = 1 } } },
-      { "weight_decay", { optimizer = { groups = { { match = "*norm*", weight_decay = 0 } } } } }, { "trainable" },
+      { "batch", { data = { batch = 8 } } },
+      { "seq", { data = { seq = 8 } } },
+      { "lr", { optimizer = { lr = 2e-3 } } },
+      { "betas", { optimizer = { betas = { 0.9, 0.9 } } } },
+      { "clip", { optimizer = { clip = 1 } } },
+      { "weight_decay", { optimizer = { groups = { { match = "*norm*", weight_decay = 0 } } } } },
+      { "trainable" },
     } do
       local run <close> = stored.sample(dir, case[2])
       if not case[2] then run.model:freeze "lm_head.weight" end
@@ -215,7 +219,10 @@ describe("an async save", function()
       native.fault.set()
       local source = ms.open(path)
       stored.assert_equal(ms.open(control:save()), source)
-      assert.same({ 2, 8, 1, 2 }, { source.step, source.run.position, source.run.extra.count, source.optimizer.updates["lm_head.weight"] })
+      assert.same(
+        { 2, 8, 1, 2 },
+        { source.step, source.run.position, source.run.extra.count, source.optimizer.updates["lm_head.weight"] }
+      )
     end)
   end
 
@@ -225,7 +232,9 @@ describe("an async save", function()
     for step = 1, 3 do
       train(run, step)
       local path = run:save { async = true }
-      repeat run:log {} until stored.once(native.file.stat, path)
+      repeat
+        run:log {}
+      until stored.once(native.file.stat, path)
       reserved[step] = run.model.mesh:memory().host.reserved
     end
     assert.is_true(reserved[1] > 0)

@@ -40,7 +40,9 @@ describe("ms.open", function()
     assert.equal(ms.open(llama):get("model.norm.weight"):bytes(), source:get("last"):bytes())
     refused(function() ms.open(llama, { strip_prefix = "net." }) end, "no name")
     refused(function() source:rename { absent = "x" } end, "absent")
-    refused(function() source:rename(function() return "same" end) end, "both be named same")
+    refused(function()
+      source:rename(function() return "same" end)
+    end, "both be named same")
     refused(function() ms.open(llama, { prefix = "model." }) end, "strip_prefix")
   end)
 
@@ -48,7 +50,11 @@ describe("ms.open", function()
     local dir = harness.scratch()
     refused(function() ms.open(dir) end, "not a checkpoint")
     refused(function() ms.open "owner/name" end, "hf://owner/name")
-    stored.once(harness.write, dir .. "/model.safetensors", "version https://git-lfs.github.com/spec/v1\noid sha256:00\n")
+    stored.once(
+      harness.write,
+      dir .. "/model.safetensors",
+      "version https://git-lfs.github.com/spec/v1\noid sha256:00\n"
+    )
     refused(function() ms.open(dir) end, "Git LFS pointer", "git lfs pull")
     refused(function() ms.open(dir .. "/model.safetensors") end, "Git LFS pointer")
   end)
@@ -62,11 +68,17 @@ describe("ms.open", function()
   end)
 
   it("refuses safetensors that do not add up", function()
-    local function header(fields) return ('{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}%s}'):format(fields or "") end
+    local function header(fields)
+      return ('{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8]}%s}'):format(fields or "")
+    end
+    local inside = ',"v":{"dtype":"F32","shape":[1],"data_offsets":[4,8]}'
     assert.same({ 0, 0 }, ms.open(safetensors(header(), ("\0"):rep(8))):get("w"):totable())
     refused(function() ms.open(safetensors(header(), "\0")) end, "cut short")
     refused(function() ms.open(safetensors(header(), ("\0"):rep(9))) end, "gap")
-    refused(function() ms.open(safetensors(header ',"v":{"dtype":"F32","shape":[1],"data_offsets":[4,8]}', ("\0"):rep(8))) end, "overlap")
+    refused(
+      function() ms.open(safetensors(header(inside), ("\0"):rep(8))) end,
+      "overlap"
+    )
     refused(function() ms.open(safetensors(header():gsub("F32", "C64"), ("\0"):rep(8))) end, "C64")
     refused(function() ms.open(safetensors(header():gsub("%[2%]", "[3]"), ("\0"):rep(8))) end, "do not fit")
     refused(function() ms.open(safetensors('{"w":' .. ("["):rep(100000), "")) end, "depth")
@@ -85,7 +97,8 @@ end)
 
 describe("ms.write", function()
   it("keeps every bit of any dtype and shape, in every layout", function()
-    local tensors = { scalar = ms.tensor(7, "int64"), empty = ms.tensor {}, flags = ms.tensor({ true, false, true }, "bool") }
+    local tensors =
+      { scalar = ms.tensor(7, "int64"), empty = ms.tensor {}, flags = ms.tensor({ true, false, true }, "bool") }
     for seed, dtype in ipairs { "fp32", "bf16", "fp16", "fp64", "fp8_e4m3", "int16" } do
       tensors["t." .. dtype] = stored.noise({ 3, seed, 5 }, seed, dtype)
     end
@@ -93,8 +106,11 @@ describe("ms.write", function()
     local original, dir = require("moonshard.source").of("test", tensors), harness.scratch()
     local last = original
     for number, options in ipairs {
-      { format = "native" }, { format = "native", compress = true }, { format = "hf", shard_bytes = 200 },
-      { format = "native", single_file = true, compress = true }, { format = "hf" },
+      { format = "native" },
+      { format = "native", compress = true },
+      { format = "hf", shard_bytes = 200 },
+      { format = "native", single_file = true, compress = true },
+      { format = "hf" },
     } do
       last = ms.open(ms.write(last, dir .. "/" .. number, options))
       assert.equal(options.format, last.format)
@@ -110,15 +126,22 @@ describe("ms.write", function()
     local tensor = native.tensor.from_bytes((row .. "\0\0\0\0"):rep(2100):sub(1, 2100 * #row), "fp32", { 2100, 4099 })
     local path = ms.write({ w = tensor }, harness.scratch() .. "/large")
     assert.is_true(ms.open(path):get("w"):bytes() == tensor:bytes())
-    assert.equal(ms.world_size > 1 and "data-00000.bin data-00001.bin manifest.json" or "data-00000.bin manifest.json", stored.listing(path))
+    assert.equal(
+      ms.world_size > 1 and "data-00000.bin data-00001.bin manifest.json" or "data-00000.bin manifest.json",
+      stored.listing(path)
+    )
   end)
 
   it("reads more files than may be open at once", function()
     local tensors = {}
-    for i = 1, 150 do tensors["w" .. i] = ms.tensor { i } end
+    for i = 1, 150 do
+      tensors["w" .. i] = ms.tensor { i }
+    end
     local source = ms.open(ms.write(tensors, harness.scratch() .. "/many", { format = "hf", shard_bytes = 1 }))
     local before = #native.file.list "/proc/self/fd"
-    for i = 1, 150 do assert.same({ i }, source:get("w" .. i):totable()) end
+    for i = 1, 150 do
+      assert.same({ i }, source:get("w" .. i):totable())
+    end
     assert.is_true(#native.file.list "/proc/self/fd" <= before + 64)
   end)
 
@@ -148,7 +171,10 @@ describe("the native format", function()
     for _, name in ipairs(ms.rank == 0 and { "manifest.json", "data-00000.bin" } or {}) do
       local whole = harness.read(path .. "/" .. name)
       for at = name == "manifest.json" and 1 or 17, #whole do
-        harness.write(path .. "/" .. name, whole:sub(1, at - 1) .. string.char(whole:byte(at) ~ 1) .. whole:sub(at + 1))
+        harness.write(
+          path .. "/" .. name,
+          whole:sub(1, at - 1) .. string.char(whole:byte(at) ~ 1) .. whole:sub(at + 1)
+        )
         refused(function() ms.open(path):get "w" end, name .. " is damaged")
       end
       harness.write(path .. "/" .. name, whole)
@@ -167,8 +193,12 @@ describe("the native format", function()
   end
 
   it("refuses a later version, and boxes that do not cover a tensor once", function()
-    local function with_boxes(boxes) return with_manifest(function(manifest) manifest.layouts[1].boxes = boxes end) end
-    refused(function() ms.open(with_manifest(function(manifest) manifest.version = 2 end)) end, "version 2", "newer")
+    local function with_boxes(boxes)
+      return with_manifest(function(manifest) manifest.layouts[1].boxes = boxes end)
+    end
+    refused(function()
+      ms.open(with_manifest(function(manifest) manifest.version = 2 end))
+    end, "version 2", "newer")
     refused(function() ms.open(with_boxes { 0, 0, 0, 3, 4 }) end, "leave some of that out")
     refused(function() ms.open(with_boxes { 0, 0, 0, 2, 4, 0, 1, 0, 2, 4 }) end, "overlap")
     refused(function() ms.open(with_boxes { 0, 1, 0, 4, 4 }) end, "out of place")
@@ -179,7 +209,9 @@ describe("the native format", function()
     assert.same({ "native", 2, 0.1, 2 }, { source.format, source.step, source.lr, source.saved_mesh.shard })
     assert.same({ best = 1.5 }, source.run.extra)
     local bytes = {}
-    for i, tensor in ipairs(source:tensors()) do bytes[i] = source:get(tensor.name, tensor.slot):bytes() end
+    for i, tensor in ipairs(source:tensors()) do
+      bytes[i] = source:get(tensor.name, tensor.slot):bytes()
+    end
     assert.same({ 4, "HASH" }, { #bytes, native.host.hash(table.concat(bytes)) })
   end)
 end)

@@ -33,18 +33,25 @@ return function(journal, undo_renames)
     if staged and operation == "write" then unsynced[path] = true end
     if operation == "rename" or operation == "swap" then
       unlisted[path] = nil
-      unsynced, unlisted = moved(unsynced, path, to, operation == "swap"), moved(unlisted, path, to, operation == "swap")
+      unsynced, unlisted =
+        moved(unsynced, path, to, operation == "swap"), moved(unlisted, path, to, operation == "swap")
       table.insert(renames, 1, { from = path, to = to, swap = operation == "swap" })
     elseif operation == "sync" then
       unsynced[path] = nil
-      for name in pairs(unlisted) do unlisted[name] = parent(name) ~= path or nil end
-      for _, rename in ipairs(renames) do rename.safe = rename.safe or parent(rename.to) == path end
+      for name in pairs(unlisted) do
+        unlisted[name] = parent(name) ~= path or nil
+      end
+      for _, rename in ipairs(renames) do
+        rename.safe = rename.safe or parent(rename.to) == path
+      end
     end
   end
   for path in pairs(unsynced) do
     if file.stat(path) then file.write_at(path, 0, "") end
   end
-  for path in pairs(unlisted) do file.remove(path) end
+  for path in pairs(unlisted) do
+    file.remove(path)
+  end
   for _, rename in ipairs(undo_renames and renames or {}) do
     if not rename.safe and file.stat(rename.to) then
       file.make_folders(parent(rename.from))

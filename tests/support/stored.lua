@@ -35,8 +35,12 @@ function stored.truncate(path, size) stored.once(native.file.write_at, path, siz
 -- A tensor of seeded noise.
 function stored.noise(shape, seed, dtype)
   local count, parts = 1, {}
-  for _, size in ipairs(shape) do count = count * size end
-  for i = 1, count do parts[i] = string.pack("<f", (native.host.random_bits(seed, i) % 2001 - 1000) / 1024) end
+  for _, size in ipairs(shape) do
+    count = count * size
+  end
+  for i = 1, count do
+    parts[i] = string.pack("<f", (native.host.random_bits(seed, i) % 2001 - 1000) / 1024)
+  end
   local tensor = native.tensor.from_bytes(table.concat(parts), "fp32", shape)
   return dtype and native.reader.of_tensor(tensor):tensor(dtype) or tensor
 end
@@ -76,7 +80,9 @@ local SMALL = {
 function stored.small(dir, options)
   local model = ms.model(SMALL, { mesh = stored.mesh(), precision = "fp32" })
   local all = { dir = dir, model = model, optimizer = ms.optim.adamw(model, { lr = 0.1 }) }
-  for name, value in pairs(options or {}) do all[name] = value end
+  for name, value in pairs(options or {}) do
+    all[name] = value
+  end
   model:init()
   return ms.run(all)
 end
@@ -86,7 +92,9 @@ end
 function stored.sample(dir, options)
   options = options or {}
   local function merged(defaults, given)
-    for name, value in pairs(given or {}) do defaults[name] = value end
+    for name, value in pairs(given or {}) do
+      defaults[name] = value
+    end
     return defaults
   end
   local source = ms.open(harness.samples .. "/" .. (options.sample or "llama"))

@@ -20,9 +20,13 @@ end
 ---@param manifest table
 ---@param path string
 local function check_fields(manifest, path)
-  local function field(name, value, kind) return check.value(("%s in the manifest of %s"):format(name, path), value, kind) end
+  local function field(name, value, kind)
+    return check.value(("%s in the manifest of %s"):format(name, path), value, kind)
+  end
   local function each(name, values, kind)
-    for _, value in pairs(field(name, values, "table?") or {}) do field("an entry of " .. name, value, kind) end
+    for _, value in pairs(field(name, values, "table?") or {}) do
+      field("an entry of " .. name, value, kind)
+    end
   end
   for _, tensor in ipairs(manifest.tensors) do
     field("a tensor's kind", tensor.kind or false, { "weight", "slot", "other" })
@@ -36,7 +40,9 @@ local function check_fields(manifest, path)
   if field("optimizer", manifest.optimizer, "table?") then
     each("groups", field("groups", manifest.optimizer.groups, "table"), "table")
     each("updates", manifest.optimizer.updates, "index")
-    for _, group in ipairs(manifest.optimizer.groups) do each("params", group.params, "string") end
+    for _, group in ipairs(manifest.optimizer.groups) do
+      each("params", group.params, "string")
+    end
   end
 end
 
@@ -49,12 +55,22 @@ function format.open(path, kind)
   check_fields(manifest, path)
   for i, entry in ipairs(entries) do
     local tensor = manifest.tensors[i]
-    entry.name, entry.kind, entry.slot, entry.key, entry.aliases = tensor.name, tensor.kind, tensor.slot, tensor.key, tensor.aliases
+    entry.name, entry.kind, entry.slot, entry.key, entry.aliases =
+      tensor.name, tensor.kind, tensor.slot, tensor.key, tensor.aliases
   end
   return {
-    format = "native", path = path, entries = entries, step = manifest.step, optimizer = manifest.optimizer,
-    saved_mesh = manifest.mesh, side_files = manifest.side_files or {}, carried = manifest.carried, run = manifest.run,
-    provenance = manifest.provenance, tokenizer_place = manifest.tokenizer, tokenizer_checksums = manifest.tokenizer_files,
+    format = "native",
+    path = path,
+    entries = entries,
+    step = manifest.step,
+    optimizer = manifest.optimizer,
+    saved_mesh = manifest.mesh,
+    side_files = manifest.side_files or {},
+    carried = manifest.carried,
+    run = manifest.run,
+    provenance = manifest.provenance,
+    tokenizer_place = manifest.tokenizer,
+    tokenizer_checksums = manifest.tokenizer_files,
   }
 end
 
@@ -63,7 +79,9 @@ end
 ---@param options table
 function format.write(source, output, options)
   local saving <close> = require("moonshard.store.save").start(output.mesh, output.folder, source, {
-    compress = options.compress, single_file = options.single_file, gathered = output.ranks == 1,
+    compress = options.compress,
+    single_file = options.single_file,
+    gathered = output.ranks == 1,
   })
   output.only_file = saving:finish()
 end

@@ -64,18 +64,28 @@ function folder.candidates(dir)
     local kind = folder.is_tag(name) and file.stat(path)
     if kind and formats.get("native").detect(path, kind, kind == "file" and file.read(path, 0, 64) or "") then
       local fields = folder.describe(path)
-      if not fields or fields.run then found[#found + 1] = { path = path, step = fields and fields.step or math.maxinteger } end
+      if not fields or fields.run then
+        found[#found + 1] = { path = path, step = fields and fields.step or math.maxinteger }
+      end
     end
   end
   table.sort(found, function(a, b) return a.step > b.step or a.step == b.step and a.path < b.path end)
-  for i, checkpoint in ipairs(found) do list[i] = checkpoint.path end
+  for i, checkpoint in ipairs(found) do
+    list[i] = checkpoint.path
+  end
   return list
 end
 
 ---@param name string
 ---@return boolean
 function folder.is_tag(name)
-  return not (name == "" or name:find "[/%c]" or name:find "^%." or name:find "^step%-%d" or name:find "%.damaged[-%d]*$")
+  return not (
+    name == ""
+    or name:find "[/%c]"
+    or name:find "^%."
+    or name:find "^step%-%d"
+    or name:find "%.damaged[-%d]*$"
+  )
 end
 
 --- Renames a checkpoint so that no resume or pruning sees it.
@@ -95,7 +105,10 @@ function folder.open(dir)
   file.make_folders(dir)
   local lock = file.lock(dir .. "/.lock")
   if not lock then
-    return check.refuse("cannot use %s: another run has it.\n  Wait for that one to end, or choose another folder.", dir)
+    return check.refuse(
+      "cannot use %s: another run has it.\n  Wait for that one to end, or choose another folder.",
+      dir
+    )
   end
   local _ <close> = publish.on_failure(function() lock:close() end)
   for _, name in ipairs(file.list(dir)) do

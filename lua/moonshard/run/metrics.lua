@@ -16,7 +16,9 @@ Metrics.__index = Metrics
 
 ---@param dir string
 ---@return moonshard.Metrics
-function metrics.new(dir) return setmetatable({ path = dir .. "/metrics.jsonl", start_bytes = 0, end_bytes = 0 }, Metrics) end
+function metrics.new(dir)
+  return setmetatable({ path = dir .. "/metrics.jsonl", start_bytes = 0, end_bytes = 0 }, Metrics)
+end
 
 --- JSON has no number that is not finite, so those become null.
 ---@param value any
@@ -27,7 +29,9 @@ local function finite(value, depth)
   if native.tensor.is(value) then value = value:totable() end
   if type(value) ~= "table" or depth > 100 then return value end
   local copy = setmetatable({}, getmetatable(value) == native.json.array and native.json.array or nil)
-  for key, item in pairs(value) do copy[key] = finite(item, depth + 1) end
+  for key, item in pairs(value) do
+    copy[key] = finite(item, depth + 1)
+  end
   return copy
 end
 
@@ -51,7 +55,9 @@ end
 ---@param saved_line string? the last line as the checkpoint has it, in case the crash came while it was rewritten
 function Metrics:rewind(step, saved_line)
   local text, starts = native.file.stat(self.path) and native.file.read(self.path) or "", { 1 }
-  for after in text:gmatch "\n()" do starts[#starts + 1] = math.tointeger(after) end
+  for after in text:gmatch "\n()" do
+    starts[#starts + 1] = math.tointeger(after)
+  end
   self.record, self.line, self.start_bytes, self.end_bytes = nil, nil, 0, 0
   for i = #starts - 1, 1, -1 do
     local line = text:sub(starts[i], starts[i + 1] - 1)
@@ -72,13 +78,17 @@ end
 ---@return table
 function Metrics:log(step, tables)
   local record = {}
-  for name, value in pairs(self.record and self.record.step == step and self.record or {}) do record[name] = value end
+  for name, value in pairs(self.record and self.record.step == step and self.record or {}) do
+    record[name] = value
+  end
   for i = 1, tables.n do
     for name, value in pairs(check.value("run:log: each argument", tables[i], "table")) do
       record[check.value("run:log: each name", name, "string")] = value
     end
   end
-  if record.step and record.step ~= step then check.refuse("run:log: step is %s, and the run is at step %d", check.show(record.step), step) end
+  if record.step and record.step ~= step then
+    check.refuse("run:log: step is %s, and the run is at step %d", check.show(record.step), step)
+  end
   record.step = step
   self:write(record)
   return record

@@ -17,13 +17,22 @@ local restore = {}
 ---@return table
 local function plan(run, source, options, what)
   local step, position = options.step or source.step, options.position or source.run and source.run.position
-  if run.optimizer and not step then check.refuse("%s: it does not record its step.\n  Pass step = N to run:restore.", what) end
+  if run.optimizer and not step then
+    check.refuse("%s: it does not record its step.\n  Pass step = N to run:restore.", what)
+  end
   if run.data and not position then
-    check.refuse("%s: it does not record how far the data had been read.\n  Pass position = the number of samples that "
-      .. "were trained on (--position), such as %d for a batch of %d throughout.", what, (step or 0) * run.data.batch, run.data.batch)
+    check.refuse(
+      "%s: it does not record how far the data had been read.\n  Pass position = the number of samples that "
+        .. "were trained on (--position), such as %d for a batch of %d throughout.",
+      what,
+      (step or 0) * run.data.batch,
+      run.data.batch
+    )
   end
   if options.position and not run.data then check.refuse("%s: position is given, and this run has no data", what) end
-  if (options.step or options.order) and not run.optimizer then check.refuse("%s: step and order need a run with an optimizer", what) end
+  if (options.step or options.order) and not run.optimizer then
+    check.refuse("%s: step and order need a run with an optimizer", what)
+  end
   local plans, named = { model = load.plan_model(what, run.model, source, {}), position = position }, source
   if run.optimizer then
     named = load.ordered(what, source, options.order)
@@ -45,13 +54,19 @@ function restore.from(run, source, options, verb)
   load.apply(run.model, source, { plans.model, plans.optimizer })
   if run.optimizer then run.optimizer:set_counts(plans.optimizer.counts) end
   if run.data then run.data:seek(plans.position) end
-  for key in pairs(run.extra) do run.extra[key] = nil end
-  for key, value in pairs(native.json.decode(native.json.encode(saved.extra or {}))) do run.extra[key] = value end
+  for key in pairs(run.extra) do
+    run.extra[key] = nil
+  end
+  for key, value in pairs(native.json.decode(native.json.encode(saved.extra or {}))) do
+    run.extra[key] = value
+  end
   local own = mesh:on_first(paths.within, source.path, run.dir)
   run.id = own and saved.id or run.id
   run.unsettled = { step = run.step, line = own and saved.line or nil }
   run:event("resume", ("resumed %s at step %d"):format(source.path, run.step))
-  for _, note in ipairs(plans.notes) do run:event("note", ("%s: %s"):format(source.path, note)) end
+  for _, note in ipairs(plans.notes) do
+    run:event("note", ("%s: %s"):format(source.path, note))
+  end
 end
 
 --- Opens one of the run's own checkpoints, on the first rank alone if it is one file.
@@ -75,7 +90,11 @@ local function list_candidates(run)
   local candidates = folder.candidates(run.dir)
   for _, name in ipairs(#candidates == 0 and native.file.list(run.dir) or {}) do
     if name:find "^step%-%d+%.damaged" then
-      check.refuse("cannot resume %s: it has no checkpoint but the damaged %s.\n  Remove that to start over.", run.dir, name)
+      check.refuse(
+        "cannot resume %s: it has no checkpoint but the damaged %s.\n  Remove that to start over.",
+        run.dir,
+        name
+      )
     end
   end
   return candidates
@@ -92,7 +111,11 @@ function restore.newest(run, allowed)
     if done then
       mesh:on_first(function()
         for i, bad in ipairs(damaged) do
-          local text = ("WARNING: %s\n  That checkpoint is kept as %s, and the run goes on from %s."):format(reasons[i], folder.set_aside(bad, "damaged"), path)
+          local text = ("WARNING: %s\n  That checkpoint is kept as %s, and the run goes on from %s."):format(
+            reasons[i],
+            folder.set_aside(bad, "damaged"),
+            path
+          )
           run:event("note", text)
         end
       end)
@@ -102,8 +125,12 @@ function restore.newest(run, allowed)
     damaged[#damaged + 1], reasons[#reasons + 1] = path, folder.reason(problem)
   end
   if #damaged > 0 then
-    check.refuse("cannot resume %s: every checkpoint in it is damaged.\n  %s\n  Put back a copy of one, or remove them to start over.",
-      run.dir, table.concat(reasons, "\n  "))
+    check.refuse(
+      "cannot resume %s: every checkpoint in it is damaged.\n  "
+        .. "%s\n  Put back a copy of one, or remove them to start over.",
+      run.dir,
+      table.concat(reasons, "\n  ")
+    )
   end
   return false
 end

@@ -26,19 +26,28 @@ local saver = {}
 ---@return moonshard.Source
 local function capture(run)
   local model, optimizer = run.model, run.optimizer
-  if model.pending then check.refuse "run:save: gradients are pending, and a checkpoint holds none. Save after optimizer:step()." end
-  if optimizer and not optimizer.has_values then check.refuse "run:save: the optimizer has no values. Load or reset it first." end
+  if model.pending then
+    check.refuse "run:save: gradients are pending, and a checkpoint holds none. Save after optimizer:step()."
+  end
+  if optimizer and not optimizer.has_values then
+    check.refuse "run:save: the optimizer has no values. Load or reset it first."
+  end
   local weights = live.weights("run:save", model)
   local entries, saved, record = weights.entries, settings.record(run)
   for _, param in ipairs(model.params) do
     for _, slot in ipairs(optimizer and (optimizer.updates[param.name] or 0) > 0 and optimizer.slots or {}) do
-      entries[#entries + 1] = { name = param.name, kind = "slot", slot = slot, reader = state.reader(model, param, slot) }
+      entries[#entries + 1] =
+        { name = param.name, kind = "slot", slot = slot, reader = state.reader(model, param, slot) }
     end
   end
   record.id = run.id
   local shape = model.mesh.shape
   return weights:derive {
-    entries = entries, step = run.step, optimizer = saved, run = record, provenance = provenance.current(),
+    entries = entries,
+    step = run.step,
+    optimizer = saved,
+    run = record,
+    provenance = provenance.current(),
     saved_mesh = { replicate = shape.replicate, shard = shape.shard, tensor = shape.tensor, ranks = model.mesh.size },
   }
 end
@@ -49,8 +58,13 @@ end
 local function summary(source)
   local record = source.run or {}
   return native.json.encode {
-    step = source.step, optimizer = source.optimizer, tensors = #source.entries, position = record.position,
-    extra = record.extra, frozen = record.frozen, digest = record.digest,
+    step = source.step,
+    optimizer = source.optimizer,
+    tensors = #source.entries,
+    position = record.position,
+    extra = record.extra,
+    frozen = record.frozen,
+    digest = record.digest,
   }
 end
 
@@ -89,8 +103,11 @@ local function approve(run, path, tagged)
   if not fields then
     run:event("note", ("%s was no whole checkpoint, and is kept as %s"):format(path, folder.set_aside(path, "damaged")))
   elseif not tagged and not (fields.run and fields.run.id == run.id) then
-    check.refuse("cannot save %s: another run's checkpoint is there.\n  Call run:resume() to continue that run, or give "
-      .. "this one a folder of its own.", path)
+    check.refuse(
+      "cannot save %s: another run's checkpoint is there.\n  Call run:resume() to continue that run, or give "
+        .. "this one a folder of its own.",
+      path
+    )
   end
 end
 
@@ -151,7 +168,12 @@ function saver.save(run, options)
   local stage = publish.begin(mesh, path, function() approve(run, path, tagged) end)
   local _ <close> = publish.on_failure(function() stage:discard() end)
   local async, frozen = options.async and not run.single_file, frozen_files(run, options.compress)
-  local saving = save.start(mesh, stage.folder, source, { compress = options.compress, async = async, single_file = run.single_file, frozen = frozen })
+  local saving = save.start(
+    mesh,
+    stage.folder,
+    source,
+    { compress = options.compress, async = async, single_file = run.single_file, frozen = frozen }
+  )
   run.pending = { path = path, step = run.step, tagged = tagged, stage = stage, saving = saving, frozen = frozen }
   if not async then saver.finish(run) end
   return path

@@ -7,8 +7,23 @@ local native = require "moonshard.native"
 local settings = {}
 
 local ALLOWED = {
-  "batch", "betas", "clip", "config", "dampening", "data", "eps", "lr", "momentum", "nesterov", "seed", "seq", "shuffle",
-  "trainable", "weight_decay", "amsgrad", "maximize",
+  "batch",
+  "betas",
+  "clip",
+  "config",
+  "dampening",
+  "data",
+  "eps",
+  "lr",
+  "momentum",
+  "nesterov",
+  "seed",
+  "seq",
+  "shuffle",
+  "trainable",
+  "weight_decay",
+  "amsgrad",
+  "maximize",
 }
 --- The data's settings that have a name of their own in `allow`. All others are "data".
 local DATA_NAMES = names.set { "batch", "seq", "shuffle", "seed" }
@@ -28,8 +43,16 @@ local function describe_optimizer(optimizer)
       if name ~= "schedule" then groups[i][name] = value end
     end
   end
-  for name, count in pairs(optimizer.updates) do updates[name] = count end
-  local saved = { algorithm = optimizer.algorithm, groups = groups, updates = updates, steps = optimizer.steps, skipped = optimizer.skipped }
+  for name, count in pairs(optimizer.updates) do
+    updates[name] = count
+  end
+  local saved = {
+    algorithm = optimizer.algorithm,
+    groups = groups,
+    updates = updates,
+    steps = optimizer.steps,
+    skipped = optimizer.skipped,
+  }
   return saved, schedules, current.clip
 end
 
@@ -40,13 +63,24 @@ end
 function settings.record(run)
   local model, saved = run.model, nil
   local record = {
-    position = run.data and run.data.position, data = run.data and run.data:settings(), seed = model.seed,
-    precision = model.precision, reduction = model.reduction, dtype = live.dtype(model), frozen = setmetatable({}, native.json.array),
+    position = run.data and run.data.position,
+    data = run.data and run.data:settings(),
+    seed = model.seed,
+    precision = model.precision,
+    reduction = model.reduction,
+    dtype = live.dtype(model),
+    frozen = setmetatable({}, native.json.array),
   }
-  for _, param in ipairs(model.params) do record.frozen[#record.frozen + 1] = not param.trainable and param.name or nil end
-  if run.optimizer then saved, record.schedules, record.clip = describe_optimizer(run.optimizer) end
+  for _, param in ipairs(model.params) do
+    record.frozen[#record.frozen + 1] = not param.trainable and param.name or nil
+  end
+  if run.optimizer then
+    saved, record.schedules, record.clip = describe_optimizer(run.optimizer)
+  end
   local done, text = pcall(native.json.encode, check.value("run.extra", run.extra, "table"))
-  if not done then check.refuse("run:save: run.extra is saved as JSON, and it %s", text:match "cannot encode.*" or text) end
+  if not done then
+    check.refuse("run:save: run.extra is saved as JSON, and it %s", text:match "cannot encode.*" or text)
+  end
   record.extra = native.json.decode(text, { keep_nulls = true })
   return saved, record
 end
@@ -85,7 +119,9 @@ end
 local function show(value)
   if type(value) ~= "table" then return value == nil and "none" or tostring(value) end
   local words = {}
-  for i, key in ipairs(check.sorted_keys(value)) do words[i] = (key == i and "" or key .. " ") .. show(value[key]) end
+  for i, key in ipairs(check.sorted_keys(value)) do
+    words[i] = (key == i and "" or key .. " ") .. show(value[key])
+  end
   return "(" .. table.concat(words, ", ") .. ")"
 end
 
@@ -103,7 +139,9 @@ local function compare_groups(run, source, step, translate, differ)
   local present, group_of, compared = run.optimizer:settings(math.max(step, 1)), {}, {}
   local recorded = source.run and source.run.schedules
   for number, group in ipairs(present.groups) do
-    for _, name in ipairs(group.params) do group_of[run.model.by_name[name]] = number end
+    for _, name in ipairs(group.params) do
+      group_of[run.model.by_name[name]] = number
+    end
   end
   for i, saved in ipairs(source.groups) do
     for _, name in ipairs(saved.params or {}) do
@@ -115,8 +153,11 @@ local function compare_groups(run, source, step, translate, differ)
           differ("lr", "the lr schedule" .. suffix, recorded[i], group.schedule)
         end
         for _, option in ipairs(ALLOWED) do
-          local equal = saved[option] == nil or same(saved[option], group[option], recorded and 0 or 1e-6)
-            or option == "lr" and not recorded and same(saved.lr, run.optimizer:settings(step + 1).groups[number].lr, 1e-6)
+          local equal = saved[option] == nil
+            or same(saved[option], group[option], recorded and 0 or 1e-6)
+            or option == "lr"
+              and not recorded
+              and same(saved.lr, run.optimizer:settings(step + 1).groups[number].lr, 1e-6)
           if not equal then differ(option, option .. suffix, saved[option], group[option]) end
         end
         if source.optimizer.algorithm == "adam" and (saved.weight_decay or 0) ~= 0 then
@@ -125,7 +166,9 @@ local function compare_groups(run, source, step, translate, differ)
       end
     end
   end
-  if recorded and not same(source.run.clip, present.clip, 0) then differ("clip", "clip", source.run.clip, present.clip) end
+  if recorded and not same(source.run.clip, present.clip, 0) then
+    differ("clip", "clip", source.run.clip, present.clip)
+  end
 end
 
 ---@param saved table
@@ -137,7 +180,12 @@ local function compare_data(saved, present, differ)
       if DATA_NAMES[key] then
         differ(key, key, saved[key], present[key])
       else
-        differ("data", "data", ("%s (%s %s)"):format(saved.path, key, show(saved[key])), ("%s (%s)"):format(present.path, show(present[key])))
+        differ(
+          "data",
+          "data",
+          ("%s (%s %s)"):format(saved.path, key, show(saved[key])),
+          ("%s (%s)"):format(present.path, show(present[key]))
+        )
       end
     end
   end
@@ -149,10 +197,17 @@ end
 ---@param differ moonshard.Differ
 local function compare_model(model, source, translate, differ)
   local was_frozen, config = {}, model.definition.config
-  for _, name in ipairs(source.run.frozen or {}) do was_frozen[translate(name)] = true end
+  for _, name in ipairs(source.run.frozen or {}) do
+    was_frozen[translate(name)] = true
+  end
   for _, param in ipairs(model.params) do
     if param.trainable == (was_frozen[param.name] or false) then
-      differ("trainable", param.name, param.trainable and "frozen" or "trainable", param.trainable and "it trainable" or "it frozen")
+      differ(
+        "trainable",
+        param.name,
+        param.trainable and "frozen" or "trainable",
+        param.trainable and "it trainable" or "it frozen"
+      )
     end
   end
   if not same(source.run.seed, model.seed, 0) then differ("seed", "the model's seed", source.run.seed, model.seed) end
@@ -176,18 +231,33 @@ function settings.compare(what, run, source, plans, allowed)
   local function differ(name, label, before, now)
     if seen[name] then return end
     seen[name], needed[#needed + 1] = true, not allowed[name] and name or nil
-    table.insert(allowed[name] and notes or refused, ("it was saved with %s %s, and this run has %s"):format(label, show(before), show(now)))
+    table.insert(
+      allowed[name] and notes or refused,
+      ("it was saved with %s %s, and this run has %s"):format(label, show(before), show(now))
+    )
   end
   if saved and saved.data and run.data then compare_data(saved.data, run.data:settings(), differ) end
   if saved then compare_model(run.model, source, plans.model.translate, differ) end
-  if plans.optimizer then compare_groups(run, source, plans.optimizer.counts.steps, plans.optimizer.translate, differ) end
+  if plans.optimizer then
+    compare_groups(run, source, plans.optimizer.counts.steps, plans.optimizer.translate, differ)
+  end
   if #refused > 0 then
-    check.refuse("%s: %s.\n  Pass --allow %s (allow = { \"%s\" }) to go on with this run's, or use --from with a new --out "
-      .. "to start from its weights.", what, table.concat(refused, ";\n  "), table.concat(needed, ","), table.concat(needed, '", "'))
+    check.refuse(
+      '%s: %s.\n  Pass --allow %s (allow = { "%s" }) to go on with this run\'s, or use --from with a new --out '
+        .. "to start from its weights.",
+      what,
+      table.concat(refused, ";\n  "),
+      table.concat(needed, ","),
+      table.concat(needed, '", "')
+    )
   end
   local function rounding(label, before, now)
     if before and now and before ~= now then
-      notes[#notes + 1] = ("it was saved with %s %s, and this run has %s, so sums will round differently"):format(label, before, now)
+      notes[#notes + 1] = ("it was saved with %s %s, and this run has %s, so sums will round differently"):format(
+        label,
+        before,
+        now
+      )
     end
   end
   rounding("micro_batch", saved and saved.data and saved.data.micro_batch, run.data and run.data.micro_batch)

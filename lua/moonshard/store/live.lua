@@ -23,14 +23,25 @@ end
 ---@param model table
 ---@return moonshard.Source
 function live.weights(call, model)
-  if not model.has_values then check.refuse("%s: the model has no values. Call model:init() or model:load(source) first.", call) end
+  if not model.has_values then
+    check.refuse("%s: the model has no values. Call model:init() or model:load(source) first.", call)
+  end
   local entries, origin, config = {}, model.definition.source, model.definition.config
   for i, param in ipairs(model.params) do
-    entries[i] = { name = param.name, kind = "weight", aliases = param.aliases, reader = state.reader(model, param), frozen = not param.trainable }
+    entries[i] = {
+      name = param.name,
+      kind = "weight",
+      aliases = param.aliases,
+      reader = state.reader(model, param),
+      frozen = not param.trainable,
+    }
   end
   local source = sources.new {
-    format = "memory", path = "the live model", entries = entries,
-    side_files = origin and origin.side_files or config and { ["config.json"] = native.json.encode(config, { indent = 2 }) .. "\n" },
+    format = "memory",
+    path = "the live model",
+    entries = entries,
+    side_files = origin and origin.side_files
+      or config and { ["config.json"] = native.json.encode(config, { indent = 2 }) .. "\n" },
     tokenizer_place = origin and origin.tokenizer_place,
   }
   if origin then source.tokenizer_files = function() return origin:tokenizer_files() end end

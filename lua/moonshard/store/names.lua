@@ -12,10 +12,12 @@ local LEADING = { module = true, state_dict = true, _forward_module = true }
 ---@return string
 function names.canonical(name)
   local leading = true
-  return (name:gsub("([^.]*)%.", function(segment)
-    if WRAPPERS[segment] or leading and LEADING[segment] then return "" end
-    leading = false
-  end))
+  return (
+    name:gsub("([^.]*)%.", function(segment)
+      if WRAPPERS[segment] or leading and LEADING[segment] then return "" end
+      leading = false
+    end)
+  )
 end
 
 --- A few of the names, for a message.
@@ -29,7 +31,9 @@ end
 ---@return table<any, true>
 function names.set(list)
   local set = {}
-  for _, name in ipairs(list) do set[name] = true end
+  for _, name in ipairs(list) do
+    set[name] = true
+  end
   return set
 end
 
@@ -57,25 +61,35 @@ end
 ---@return { stripped: string?, added: string? }? prefix
 function names.match(what, stored, wanted)
   local most, best = 0, {}
-  for name in pairs(stored) do most = most + (wanted[name] and 1 or 0) end
+  for name in pairs(stored) do
+    most = most + (wanted[name] and 1 or 0)
+  end
   local counts = { stripped = count_prefixes(stored, wanted), added = count_prefixes(wanted, stored) }
   for _, change in ipairs { "stripped", "added" } do
     for _, prefix in ipairs(check.sorted_keys(counts[change])) do
       local count = counts[change][prefix]
-      if count > most then most, best = count, { { [change] = prefix } }
-      elseif count == most and #best > 0 then best[#best + 1] = { [change] = prefix } end
+      if count > most then
+        most, best = count, { { [change] = prefix } }
+      elseif count == most and #best > 0 then
+        best[#best + 1] = { [change] = prefix }
+      end
     end
   end
   if #best > 1 then
-    check.refuse("%s: the names match equally well with the prefix %q as with %q.\n  Choose one with ms.open's "
-      .. "strip_prefix or rename, or with source:select.", what, best[1].stripped or best[1].added,
-      best[2].stripped or best[2].added)
+    check.refuse(
+      "%s: the names match equally well with the prefix %q as with %q.\n  Choose one with ms.open's "
+        .. "strip_prefix or rename, or with source:select.",
+      what,
+      best[1].stripped or best[1].added,
+      best[2].stripped or best[2].added
+    )
   end
   local stripped, added = best[1] and best[1].stripped, best[1] and best[1].added
   return function(name)
     if stripped and name:sub(1, #stripped) == stripped then return name:sub(#stripped + 1) end
     return added and (wanted[added .. name] or not wanted[name]) and added .. name or name
-  end, best[1]
+  end,
+    best[1]
 end
 
 return names

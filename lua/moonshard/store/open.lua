@@ -14,8 +14,11 @@ local function read_index(path, kind)
   if format then return format.open(path, kind) end
   local newest = kind == "folder" and require("moonshard.run.folder").newest(path)
   if newest then check.refuse("%s is a run's folder. Name a checkpoint in it, such as %s.", path, newest) end
-  return check.refuse("%s is not a checkpoint that moonshard reads: its own, safetensors, a Hugging Face folder, a "
-    .. "PyTorch DCP folder, or a torch.save file.", path)
+  return check.refuse(
+    "%s is not a checkpoint that moonshard reads: its own, safetensors, a Hugging Face folder, a "
+      .. "PyTorch DCP folder, or a torch.save file.",
+    path
+  )
 end
 
 --- Whatever a format makes of a Git LFS pointer, the pointer is the cause.
@@ -23,14 +26,17 @@ end
 ---@param kind "file"|"folder"
 local function refuse_pointers(path, kind)
   side_files.refuse_pointer(path)
-  for _, name in ipairs(kind == "folder" and native.file.list(path) or {}) do side_files.refuse_pointer(path .. "/" .. name) end
+  for _, name in ipairs(kind == "folder" and native.file.list(path) or {}) do
+    side_files.refuse_pointer(path .. "/" .. name)
+  end
 end
 
 ---@param option string
 ---@param place string
 ---@return string
 local function existing(option, place)
-  return side_files.is_hub(place) and place or native.file.resolve(place)
+  return side_files.is_hub(place) and place
+    or native.file.resolve(place)
     or check.refuse("ms.open: %s is %s, and there is no such file or folder", option, place)
 end
 
@@ -41,8 +47,11 @@ local function open_here(name, options)
   local path = publish.current(side_files.locate(name, "weights"))
   local kind = native.file.stat(path)
   if not kind then
-    check.refuse("cannot open %s: there is no such file or folder%s", path,
-      path:find "^[%w_-]+/[%w_.-]+$" and (". A model on the hub is written hf://%s"):format(path) or "")
+    check.refuse(
+      "cannot open %s: there is no such file or folder%s",
+      path,
+      path:find "^[%w_-]+/[%w_.-]+$" and (". A model on the hub is written hf://%s"):format(path) or ""
+    )
   end
   local fields
   do
@@ -52,12 +61,19 @@ local function open_here(name, options)
   native.store.close_files()
   fields.folder = fields.folder or kind == "folder" and path or nil
   fields.side_files = fields.side_files or fields.folder and side_files.read(fields.folder, side_files.CONFIG)
-  fields.tokenizer_place = side_files.is_hub(name) and name or fields.tokenizer_place or fields.folder and native.file.resolve(fields.folder)
+  fields.tokenizer_place = side_files.is_hub(name) and name
+    or fields.tokenizer_place
+    or fields.folder and native.file.resolve(fields.folder)
   if options.config then
-    fields.side_files = side_files.read(side_files.locate(existing("config", options.config), "config"), side_files.CONFIG)
-    if not fields.side_files["config.json"] then check.refuse("ms.open: config is %s, which has no config.json", options.config) end
+    fields.side_files =
+      side_files.read(side_files.locate(existing("config", options.config), "config"), side_files.CONFIG)
+    if not fields.side_files["config.json"] then
+      check.refuse("ms.open: config is %s, which has no config.json", options.config)
+    end
   end
-  if options.tokenizer then fields.tokenizer_place, fields.tokenizer_checksums = existing("tokenizer", options.tokenizer), nil end
+  if options.tokenizer then
+    fields.tokenizer_place, fields.tokenizer_checksums = existing("tokenizer", options.tokenizer), nil
+  end
   return sources.new(fields)
 end
 
@@ -70,7 +86,9 @@ local function plain_part(value, seen)
   if type(value) ~= "table" then return value end
   local part = {}
   seen[value] = true
-  for key, item in pairs(value) do part[key] = key ~= "by_identity" and plain_part(item, seen) end
+  for key, item in pairs(value) do
+    part[key] = key ~= "by_identity" and plain_part(item, seen)
+  end
   seen[value] = nil
   return part
 end
@@ -88,7 +106,9 @@ local function open_on_first(path, options, mesh)
     return plain_part(source, {})
   end)
   if source then return source:derive { mesh = mesh } end
-  for _, entry in ipairs(fields.entries) do entry.reader = native.store.absent(entry.dtype, entry.shape) end
+  for _, entry in ipairs(fields.entries) do
+    entry.reader = native.store.absent(entry.dtype, entry.shape)
+  end
   fields.mesh = mesh
   return sources.new(fields)
 end
@@ -99,7 +119,11 @@ end
 return function(path, options)
   check.value("ms.open: the path", path, "string")
   options = check.options("ms.open", options, {
-    config = "string?", tokenizer = "string?", strip_prefix = "string?", rename = "function|table?", mesh = "mesh?",
+    config = "string?",
+    tokenizer = "string?",
+    strip_prefix = "string?",
+    rename = "function|table?",
+    mesh = "mesh?",
   })
   local source = options.mesh and open_on_first(path, options, options.mesh) or open_here(path, options)
   local prefix, found = options.strip_prefix, false
@@ -111,8 +135,12 @@ return function(path, options)
       return name:sub(#prefix + 1)
     end)
     if not found then
-      check.refuse("ms.open: strip_prefix is %q, and no name in %s starts with it. One is %s.", prefix, path,
-        source.entries[1] and source.entries[1].name)
+      check.refuse(
+        "ms.open: strip_prefix is %q, and no name in %s starts with it. One is %s.",
+        prefix,
+        path,
+        source.entries[1] and source.entries[1].name
+      )
     end
   end
   return options.rename and source:rename(options.rename) or source

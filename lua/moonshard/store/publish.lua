@@ -88,7 +88,9 @@ end
 ---@return fun()
 local function put(new, target)
   if file.stat(target) then
-    if file.swap(new, target) then return function() file.swap(new, target) end end
+    if file.swap(new, target) then
+      return function() file.swap(new, target) end
+    end
     file.rename(target, work_folder(target) .. "/old")
   end
   file.move(new, target)

@@ -46,8 +46,13 @@ function Saving:plan(source)
     local number = options.frozen and entry.frozen and 2 or 1
     self.parts[number] = self.parts[number] or { name = "frozen", readers = {}, tensors = {} }
     tensors[i] = {
-      name = entry.name, kind = entry.kind, slot = entry.slot, dtype = entry.dtype, part = number - 1,
-      key = entry.key ~= entry.name and entry.key or nil, aliases = entry.aliases and entry.aliases[1] and entry.aliases,
+      name = entry.name,
+      kind = entry.kind,
+      slot = entry.slot,
+      dtype = entry.dtype,
+      part = number - 1,
+      key = entry.key ~= entry.name and entry.key or nil,
+      aliases = entry.aliases and entry.aliases[1] and entry.aliases,
     }
     table.insert(self.parts[number].readers, entry.reader)
     table.insert(self.parts[number].tensors, tensors[i])
@@ -55,7 +60,9 @@ function Saving:plan(source)
   for _, part in ipairs(self.parts) do
     part.native = native.part.new(self.mesh.native, part.readers, options.gathered or options.single_file)
     local numbers, found = part.native:layouts()
-    for i, tensor in ipairs(part.tensors) do tensor.layout = #layouts + numbers[i] end
+    for i, tensor in ipairs(part.tensors) do
+      tensor.layout = #layouts + numbers[i]
+    end
     table.move(found or {}, 1, #(found or {}), #layouts + 1, layouts)
   end
   return tensors, layouts
@@ -69,7 +76,8 @@ function Saving:link(part)
   if part.name ~= "frozen" or not last or not last.path then return false end
   local from = last.path .. "/" .. self:file_name(part)
   local _, size_bytes = native.file.stat(from)
-  local linked = size_bytes == last.record[1] + last.record[2] and pcall(native.file.link, from, self.folder .. "/" .. self:file_name(part))
+  local linked = size_bytes == last.record[1] + last.record[2]
+    and pcall(native.file.link, from, self.folder .. "/" .. self:file_name(part))
   part.record = linked and last.record or nil
   return linked
 end
@@ -88,14 +96,25 @@ function save.start(mesh, folder, source, options)
   mesh:on_first(function()
     self.tokenizer = options.single_file and {} or source:tokenizer_files()
     self.manifest = {
-      format = "moonshard", version = 1, tensors = tensors, layouts = layouts, step = source.step,
-      optimizer = source.optimizer, mesh = source.saved_mesh, side_files = source.side_files, carried = source.carried,
-      run = source.run, provenance = source.provenance, tokenizer = options.single_file and source.tokenizer_place or nil,
+      format = "moonshard",
+      version = 1,
+      tensors = tensors,
+      layouts = layouts,
+      step = source.step,
+      optimizer = source.optimizer,
+      mesh = source.saved_mesh,
+      side_files = source.side_files,
+      carried = source.carried,
+      run = source.run,
+      provenance = source.provenance,
+      tokenizer = options.single_file and source.tokenizer_place or nil,
     }
   end)
   mesh:together(function()
     for _, part in ipairs(parts) do
-      if not self:link(part) then part.native:write(folder .. "/" .. self:file_name(part), options.compress, options.async) end
+      if not self:link(part) then
+        part.native:write(folder .. "/" .. self:file_name(part), options.compress, options.async)
+      end
     end
   end)
   return self
@@ -125,7 +144,9 @@ function Saving:write_manifest(records)
   manifest.parts = {}
   for number, part in ipairs(self.parts) do
     local files = {}
-    for rank = 1, self.options.single_file and 1 or #records do files[rank] = records[rank][number] end
+    for rank = 1, self.options.single_file and 1 or #records do
+      files[rank] = records[rank][number]
+    end
     manifest.parts[number] = { name = part.name, files = files }
   end
   for _, name in ipairs(check.sorted_keys(self.tokenizer)) do
@@ -136,7 +157,11 @@ function Saving:write_manifest(records)
   local text = native.store.seal(native.json.encode(manifest) .. "\n")
   if not self.options.single_file then return write_synced(self.folder .. "/manifest.json", 0, text) end
   local data = records[1][1]
-  write_synced(self.folder .. "/" .. self:file_name(self.parts[1]), data[1] + data[2], text .. string.pack("<I8", #text))
+  write_synced(
+    self.folder .. "/" .. self:file_name(self.parts[1]),
+    data[1] + data[2],
+    text .. string.pack("<I8", #text)
+  )
 end
 
 --- Waits for every rank's data, and adds the manifest. Collective.
@@ -145,7 +170,9 @@ function Saving:finish()
   local own = {}
   self.mesh:together(function()
     local _ <close> = self
-    for number, part in ipairs(self.parts) do own[number] = part.record or part.native:wait() end
+    for number, part in ipairs(self.parts) do
+      own[number] = part.record or part.native:wait()
+    end
   end)
   if self.options.frozen then self.options.frozen.record = own[2] end
   local records = self.mesh:collect(own)

@@ -5,8 +5,15 @@ local native = require "moonshard.native"
 local side_files = {
   CONFIG = { "config.json", "generation_config.json", "adapter_config.json" },
   TOKENIZER = {
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.jinja",
+    "chat_template.json",
   },
 }
 
@@ -40,8 +47,11 @@ end
 function side_files.refuse_pointer(path)
   local kind, size_bytes = native.file.stat(path)
   if kind == "file" and size_bytes < 1024 and native.file.read(path):find "^version https://git%-lfs" then
-    check.refuse("%s is a Git LFS pointer, not the file that it stands for.\n  Run `git lfs pull` in its repository, or "
-      .. "give the model's hf:// name.", path)
+    check.refuse(
+      "%s is a Git LFS pointer, not the file that it stands for.\n  Run `git lfs pull` in its repository, or "
+        .. "give the model's hf:// name.",
+      path
+    )
   end
 end
 

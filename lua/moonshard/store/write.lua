@@ -15,8 +15,15 @@ local TORCH_DTYPES = { fp32 = "float32", bf16 = "bfloat16", fp16 = "float16", fp
 local ENDINGS = { safetensors = "hf", pt = "torch", pth = "torch", ckpt = "torch", bin = "torch" }
 local CONFIG_FILES, TOKENIZER_FILES = names.set(side_files.CONFIG), names.set(side_files.TOKENIZER)
 local CHECKPOINT_FILES = {
-  "^manifest%.json$", "^%a+%-%d+%.bin$", "^model.*%.safetensors$", "^adapter_model.*%.safetensors$", "%.index%.json$",
-  "%.distcp$", "^%.metadata$", "^meta%.pt$", "^pytorch_model.*%.bin$",
+  "^manifest%.json$",
+  "^%a+%-%d+%.bin$",
+  "^model.*%.safetensors$",
+  "^adapter_model.*%.safetensors$",
+  "%.index%.json$",
+  "%.distcp$",
+  "^%.metadata$",
+  "^meta%.pt$",
+  "^pytorch_model.*%.bin$",
 }
 
 --- Refuses to replace anything but a checkpoint, or a folder that holds more than one's files. Local.
@@ -27,14 +34,24 @@ function write.approve(path)
   if held and #held == 0 then return end
   for _, name in ipairs(held or {}) do
     local known = CONFIG_FILES[name] or TOKENIZER_FILES[name]
-    for _, pattern in ipairs(CHECKPOINT_FILES) do known = known or name:find(pattern) end
+    for _, pattern in ipairs(CHECKPOINT_FILES) do
+      known = known or name:find(pattern)
+    end
     if not known then
-      check.refuse("cannot write %s: it would be replaced as a whole, and it holds %s, which is no part of a "
-        .. "checkpoint.\n  Move that away, or choose another path.", path, name)
+      check.refuse(
+        "cannot write %s: it would be replaced as a whole, and it holds %s, which is no part of a "
+          .. "checkpoint.\n  Move that away, or choose another path.",
+        path,
+        name
+      )
     end
   end
   if not formats.detect(path, kind) then
-    check.refuse("cannot write %s: a %s that is not a checkpoint is there.\n  Move it away, or choose another path.", path, kind)
+    check.refuse(
+      "cannot write %s: a %s that is not a checkpoint is there.\n  Move it away, or choose another path.",
+      path,
+      kind
+    )
   end
 end
 
@@ -73,7 +90,11 @@ function File:position() return self.native:position() end
 function File:copy(path)
   for start = 0, math.maxinteger, COPY_BYTES do
     local done, bytes = pcall(native.file.read, path, start, COPY_BYTES)
-    if done then self.native:write(bytes) else self.output.failure = self.output.failure or bytes end
+    if done then
+      self.native:write(bytes)
+    else
+      self.output.failure = self.output.failure or bytes
+    end
     if not done or #bytes < COPY_BYTES then return end
   end
 end
@@ -89,7 +110,9 @@ end
 ---@return table
 function Output:create(name, owner)
   if self.current then self.current:close() end
-  if name and (name:find "/" or name == "..") then check.refuse("cannot write %s into %s: it is not a plain name", name, self.path) end
+  if name and (name:find "/" or name == "..") then
+    check.refuse("cannot write %s into %s: it is not a plain name", name, self.path)
+  end
   self.only_file = not name and "file" or nil
   local path = self.folder .. "/" .. (name or self.only_file)
   local made = native.output.create(self.mesh.native, path, owner or self.made % self.ranks, self.failure ~= nil)
@@ -105,15 +128,21 @@ function Output:side_files(source, like, dtype)
   local texts, spelled = {}, TORCH_DTYPES[dtype or source:derive({ run = false }):weights_dtype()]
   local listed = self.mesh:on_first(function()
     for _, from in ipairs { source, like } do
-      for name, text in pairs(from.side_files or {}) do texts[name] = text end
-      for name, text in pairs(from:tokenizer_files()) do texts[name] = text end
+      for name, text in pairs(from.side_files or {}) do
+        texts[name] = text
+      end
+      for name, text in pairs(from:tokenizer_files()) do
+        texts[name] = text
+      end
     end
     for _, key in ipairs(texts["config.json"] and spelled and { "dtype", "torch_dtype" } or {}) do
       texts["config.json"] = texts["config.json"]:gsub('("' .. key .. '"%s*:%s*")b?float%d+"', "%1" .. spelled .. '"')
     end
     return check.sorted_keys(texts)
   end)
-  for _, name in ipairs(listed) do self:create(name, 0):write(texts[name] or "") end
+  for _, name in ipairs(listed) do
+    self:create(name, 0):write(texts[name] or "")
+  end
 end
 
 --- Refuses to replace a checkpoint that is being read.
@@ -122,7 +151,11 @@ end
 local function protect(path, inputs)
   for _, input in ipairs(inputs) do
     if paths.within(input, path) then
-      check.refuse("cannot write %s: it would replace %s, which these tensors came from.\n  Choose another path.", path, input)
+      check.refuse(
+        "cannot write %s: it would replace %s, which these tensors came from.\n  Choose another path.",
+        path,
+        input
+      )
     end
   end
 end
@@ -139,7 +172,10 @@ function write.on_mesh(mesh, source, path, format, options, alone)
     protect(path, { source.path, table.unpack(source.inputs or {}) })
     write.approve(path)
   end)
-  local output = setmetatable({ mesh = mesh, path = path, folder = stage.folder, ranks = alone and 1 or mesh.size, made = 0 }, Output)
+  local output = setmetatable(
+    { mesh = mesh, path = path, folder = stage.folder, ranks = alone and 1 or mesh.size, made = 0 },
+    Output
+  )
   native.store.close_files()
   if not alone then write.check_shared(mesh, stage.folder, path) end
   mesh:together(function()
@@ -159,8 +195,13 @@ end
 function write.check_shared(mesh, probe, path)
   mesh:together(function()
     if native.file.stat(probe) then return end
-    check.refuse("cannot write %s: rank %d does not see what rank %d writes there.\n  Use a folder that all ranks share, "
-      .. "or single_file = true, with which the first rank alone touches it.", path, mesh.ranks[mesh.index + 1], mesh.ranks[1])
+    check.refuse(
+      "cannot write %s: rank %d does not see what rank %d writes there.\n  Use a folder that all ranks share, "
+        .. "or single_file = true, with which the first rank alone touches it.",
+      path,
+      mesh.ranks[mesh.index + 1],
+      mesh.ranks[1]
+    )
   end)
 end
 
@@ -170,8 +211,10 @@ end
 ---@return string
 local function choose_format(source, path, options)
   local usual = names.set(formats.names)[source.format] and source.format or "native"
-  return check.value("ms.write: format", options.format, formats.names) or options.like and options.like.format
-    or ENDINGS[path:match "%.(%w+)$"] or usual
+  return check.value("ms.write: format", options.format, formats.names)
+    or options.like and options.like.format
+    or ENDINGS[path:match "%.(%w+)$"]
+    or usual
 end
 
 ---@param source moonshard.Source|table<string, userdata>
@@ -185,15 +228,21 @@ function write.call(source, path, options)
   mesh:together(function()
     source, checked = sources.of("ms.write", source), {}
     check.value("ms.write: the path", path, "string")
-    for name, value in pairs(check.value("ms.write: the table of options", options, "table?") or {}) do checked[name] = value end
+    for name, value in pairs(check.value("ms.write: the table of options", options, "table?") or {}) do
+      checked[name] = value
+    end
     local like = check.value("ms.write: like", checked.like, "string|source?")
     checked.like = type(like) == "string" and sources.open(like) or like
     local name = choose_format(source, path, checked)
     format = formats.get(name)
     local kinds = { format = "string?" } ---@type table<string, moonshard.Kind>
-    for option, kind in pairs(format.options or {}) do kinds[option] = option == "like" and "source?" or kind end
+    for option, kind in pairs(format.options or {}) do
+      kinds[option] = option == "like" and "source?" or kind
+    end
     checked = check.options("ms.write to " .. name, checked, kinds)
-    if source.mesh and source.mesh.ranks[1] ~= 0 then check.refuse "ms.write: the source was opened with a mesh that does not start at rank 0" end
+    if source.mesh and source.mesh.ranks[1] ~= 0 then
+      check.refuse "ms.write: the source was opened with a mesh that does not start at rank 0"
+    end
   end)
   write.on_mesh(mesh, source, path, format, checked, source.mesh ~= nil or checked.single_file == true)
   return path
