@@ -145,7 +145,7 @@ function load.plan_model(what, model, source, options)
   if #missing > 0 then
     check.refuse(
       '%s: it lacks %s%s.\n  Rename with ms.open\'s rename, or pass missing = "init" to model:load to '
-        .. 'start those afresh.',
+        .. "start those afresh.",
       what,
       names.some(missing),
       surplus and "; and " .. surplus or ""

@@ -75,10 +75,7 @@ describe("ms.open", function()
     assert.same({ 0, 0 }, ms.open(safetensors(header(), ("\0"):rep(8))):get("w"):totable())
     refused(function() ms.open(safetensors(header(), "\0")) end, "cut short")
     refused(function() ms.open(safetensors(header(), ("\0"):rep(9))) end, "gap")
-    refused(
-      function() ms.open(safetensors(header(inside), ("\0"):rep(8))) end,
-      "overlap"
-    )
+    refused(function() ms.open(safetensors(header(inside), ("\0"):rep(8))) end, "overlap")
     refused(function() ms.open(safetensors(header():gsub("F32", "C64"), ("\0"):rep(8))) end, "C64")
     refused(function() ms.open(safetensors(header():gsub("%[2%]", "[3]"), ("\0"):rep(8))) end, "do not fit")
     refused(function() ms.open(safetensors('{"w":' .. ("["):rep(100000), "")) end, "depth")

@@ -2,7 +2,7 @@
  * groups below stand in for MPI. It checks sizes and which files are asked for, and prints the times. */
 #include "base/file.h"
 #include "base/progress.h"
-#include "store/part.h"
+#include "store/share.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -58,9 +58,9 @@ static json_t *plan(int64_t *numbers) {
         readers[i] = (ms_reader){.shape = shape_of(i), .sharded = true, .box_count = 1, .boxes = &boxes[i]};
         list[i] = &readers[i];
     }
-    ms_part *part = ms_part_new(list, TENSORS, member, RANKS, false);
-    json_t *layouts = ms_part_layouts(part, NULL, numbers);
-    ms_part_free(part);
+    ms_share *share = ms_share_new(list, TENSORS, member, RANKS, false);
+    json_t *layouts = ms_share_layouts(share, NULL, numbers);
+    ms_share_free(share);
     return layouts;
 }
 

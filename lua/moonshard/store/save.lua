@@ -58,7 +58,7 @@ function Saving:plan(source)
     table.insert(self.parts[number].tensors, tensors[i])
   end
   for _, part in ipairs(self.parts) do
-    part.native = native.part.new(self.mesh.native, part.readers, options.gathered or options.single_file)
+    part.native = native.share.new(self.mesh.native, part.readers, options.gathered or options.single_file)
     local numbers, found = part.native:layouts()
     for i, tensor in ipairs(part.tensors) do
       tensor.layout = #layouts + numbers[i]
