@@ -32,7 +32,9 @@ end
 --- Refuses what the shipped templates would otherwise drop.
 ---@param messages table
 local function check_text_only(messages)
-  if messages.tools and next(messages.tools) then check.refuse "the record has tools, which need a template of your own" end
+  if messages.tools and next(messages.tools) then
+    check.refuse "the record has tools, which need a template of your own"
+  end
   for index, message in ipairs(messages) do
     if message.tool_calls and next(message.tool_calls) then
       check.refuse("message %d has tool_calls, which need a template of your own", index)
@@ -70,7 +72,7 @@ end
 ---@return table parts
 function chat.llama3(messages)
   check_text_only(messages)
-  local parts = { "<|begin_of_text|>" }
+  local parts = { "<|begin_of_text|>" } ---@type (string|table)[]
   for _, message in ipairs(messages) do
     parts[#parts + 1] = "<|start_header_id|>" .. message.role .. "<|end_header_id|>\n\n"
     parts[#parts + 1] = spoken(message, trim(message.content) .. "<|eot_id|>")
@@ -88,7 +90,7 @@ function chat.plain(messages, tokenizer)
     check.refuse("the plain template needs a token to end an answer. Give eos_token in %s/tokenizer_config.json.",
       tokenizer.folder)
   end
-  local parts = { tokenizer:decode(tokenizer.leading) } --[[@as (string|table)[] ]]
+  local parts = { tokenizer:decode(tokenizer.leading) } ---@type (string|table)[]
   for _, message in ipairs(messages) do
     local ending = message.role == "assistant" and tokenizer:decode { tokenizer.eos } or ""
     parts[#parts + 1] = spoken(message, message.content .. ending)
@@ -119,7 +121,8 @@ local function recognize(tokenizer)
   if not source then return "plain" end
   local function has(text) return source:find(text, 1, true) end
   if not (has "<think>" or has "date_string") then
-    if has "<|im_start|>" then return "chatml", source:gsub("\\n", "\n"):match "<|im_start|>system\n([^{}+]-)<|im_end|>" end
+    local system = source:gsub("\\n", "\n"):match "<|im_start|>system\n([^{}+]-)<|im_end|>"
+    if has "<|im_start|>" then return "chatml", system end
     if has "<|start_header_id|>" then return "llama3" end
   end
   return check.refuse("the chat template of %s is not one that moonshard ships. Choose chatml, llama3 or plain by name "

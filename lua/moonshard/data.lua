@@ -164,9 +164,8 @@ local function open_samples(path, options)
     local field = kind == "records" and (options.field or "text") or nil
     return stream.open(stream.tokenize(path, options.tokenizer, field), path, options.seq)
   end
-  if type(options.template) == "string" then
-    options.template = require("moonshard.chat").named(options.template, options.tokenizer)
-  end
+  local name = options.template
+  if type(name) == "string" then options.template = require("moonshard.chat").named(name, options.tokenizer) end
   options.overlong = options.overlong or "truncate"
   return require("moonshard.data.records").open(path, options)
 end
@@ -201,7 +200,8 @@ function data.new(path, options)
   if batch > MAX_BATCH_TOKENS // seq then
     check.refuse("ms.data: a batch of %d samples with seq %d is above the limit of 2^31 tokens", batch, seq)
   end
-  if type(given.tokenizer) == "string" then given.tokenizer = require("moonshard.tokenizer").open(given.tokenizer) end
+  local place = given.tokenizer
+  if type(place) == "string" then given.tokenizer = require("moonshard.tokenizer").open(place) end
   local source = open_samples(path, given)
   return setmetatable({
     path = path, position = 0, samples = source.count, records = source.records, source = source,

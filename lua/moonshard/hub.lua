@@ -18,7 +18,9 @@ local WANTED = {
     extras = { "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json" },
   },
   weights = {
-    one_of = { "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json" },
+    one_of = {
+      "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
+    },
     extras = { "config.json", "generation_config.json" },
   },
 }
@@ -53,7 +55,8 @@ local function parse(address)
     check.refuse("%s is not a hub model. Write hf://owner/name, or hf://owner/name@revision.", address)
   end
   local folder = ("%s/models--%s"):format(client.cache_folder(), id:gsub("/", "--"))
-  local model, ref = { address = address, id = id, revision = revision, folder = folder }, folder .. "/refs/" .. revision
+  local model = { address = address, id = id, revision = revision, folder = folder }
+  local ref = folder .. "/refs/" .. revision
   local commit = native.file.stat(ref) == "file" and native.file.read(ref):match "%x+" or revision
   model.commit = is_commit(commit) and commit or nil
   return model
@@ -63,7 +66,7 @@ end
 ---@param section string
 ---@param name string
 ---@return string
-local function path_of(model, section, name) return ("%s/%s/%s/%s"):format(model.folder, section, model.commit, name) end
+local function path_of(model, section, name) return table.concat({ model.folder, section, model.commit, name }, "/") end
 
 ---@param model moonshard.HubModel
 ---@param section string
@@ -250,10 +253,18 @@ function hub.fetch(address, what)
     local ok, cause = pcall(download, address, wanted)
     if not ok then
       io.stderr:write(("Using the cached %s without %s: %s\n"):format(address, table.concat(unknown, ", "),
-        cause:match "[^\n]*"))
+        tostring(cause):match "[^\n]*"))
     end
   end
   return ("%s/snapshots/%s"):format(model.folder, parse(address).commit)
+end
+
+--- The model's `owner/name` if the path is an `hf://` address or a folder that `fetch` returns. Local.
+---@param path string
+---@return string?
+function hub.name_of(path)
+  local folder = path:match "/models%-%-([^/]+)/snapshots/%x+/?$"
+  return folder and (folder:gsub("%-%-", "/")) or path:match "^hf://([^@]+)"
 end
 
 return hub

@@ -43,7 +43,9 @@ end
 local function read_side_file(folder, name)
   local path = folder .. "/" .. name
   if native.file.stat(path) ~= "file" then return {} end
-  return check.value(path, native.json.decode(native.file.read(path), { name = path }), "table")
+  local value, problem = native.data.decode((native.file.read(path):gsub("^\xef\xbb\xbf", "")))
+  if problem then check.refuse("%s is not valid JSON: %s", path, problem) end
+  return check.value(path, value, "table")
 end
 
 --- The token that the tokenizer's own files name, else the model's, else the default of GPT-2's tokenizer class.

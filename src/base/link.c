@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-bool ms_path_link(const char *target, const char *path, ms_error *error) {
+bool ms_path_symlink(const char *target, const char *path, ms_error *error) {
     return ms_path_remove(path, error) &&
            (symlink(target, path) == 0 || ms_fail(error, "cannot make the link %s: %s", path, strerror(errno)));
 }

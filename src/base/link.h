@@ -5,6 +5,6 @@
 #include "base/error.h"
 
 /* Makes `path` a link to `target`, in place of whatever it was. */
-bool ms_path_link(const char *target, const char *path, ms_error *error);
+bool ms_path_symlink(const char *target, const char *path, ms_error *error);
 
 #endif

@@ -189,6 +189,24 @@ static int data_hash(lua_State *L) {
     return push_hash(L, hash);
 }
 
+/* decode(text) -> the JSON value; or nil, and what is wrong. Users' files hold integers above 64 bits, such as
+ * transformers' model_max_length; where there is one, all numbers become floats. */
+static int data_decode(lua_State *L) {
+    size_t size_bytes, flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
+    const char *text = luaL_checklstring(L, 1, &size_bytes);
+    json_error_t problem;
+    json_t *json = json_loadb(text, size_bytes, flags, &problem);
+    if (!json) json = json_loadb(text, size_bytes, flags | JSON_DECODE_INT_AS_REAL, &problem);
+    if (json) {
+        ms_bind_push_json(L, json, false);
+        json_decref(json);
+        return 1;
+    }
+    lua_pushnil(L);
+    lua_pushstring(L, problem.text);
+    return 2;
+}
+
 /* shuffle(place, count, key) */
 static int data_shuffle(lua_State *L) {
     int64_t place = luaL_checkinteger(L, 1), count = luaL_checkinteger(L, 2);
@@ -205,9 +223,9 @@ static int data_progress(lua_State *L) {
 }
 
 int ms_bind_open_data(lua_State *L) {
-    static const luaL_Reg functions[] = {{"open", data_open}, {"create", data_create},   {"lines", data_lines},
-                                         {"hash", data_hash}, {"shuffle", data_shuffle}, {"progress", data_progress},
-                                         {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"open", data_open},     {"create", data_create},   {"lines", data_lines},       {"hash", data_hash},
+        {"decode", data_decode}, {"shuffle", data_shuffle}, {"progress", data_progress}, {NULL, NULL}};
     static const luaL_Reg tokens[] = {
         {"fingerprint", tokens_fingerprint}, {"at", tokens_at}, {"rows", tokens_rows}, {NULL, NULL}};
     static const luaL_Reg writer[] = {{"append", writer_append}, {"finish", writer_finish}, {NULL, NULL}};

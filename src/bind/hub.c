@@ -51,7 +51,7 @@ static int hub_same_origin(lua_State *L) {
 /* link(target, path) */
 static int hub_link(lua_State *L) {
     ms_error error;
-    ms_bind_check(L, ms_path_link(luaL_checkstring(L, 1), luaL_checkstring(L, 2), &error), &error);
+    ms_bind_check(L, ms_path_symlink(luaL_checkstring(L, 1), luaL_checkstring(L, 2), &error), &error);
     return 0;
 }
 

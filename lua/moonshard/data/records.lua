@@ -64,15 +64,13 @@ end
 ---@param options table
 ---@return moonshard.ChatPart[]
 local function render(text, where, options)
-  local valid, record = pcall(native.json.decode, text)
-  if not valid then
-    check.refuse("%s: not valid JSON: %s. JSONL has one whole object on each line.", where,
-      record:match "is not valid JSON: line 1: (.*)" or record)
-  end
+  local record, problem = native.data.decode(text)
+  if problem then check.refuse("%s: not valid JSON: %s. JSONL has one whole object on each line.", where, problem) end
   local rendered, parts = pcall(chat.render, options.template, conversation(record, where), options.tokenizer)
   if rendered then return parts end
   local cause, recipe_line = tostring(parts), native.host.where() .. ": "
-  return check.refuse("%s: %s", where, cause:sub(1, #recipe_line) == recipe_line and cause:sub(#recipe_line + 1) or cause)
+  if cause:sub(1, #recipe_line) == recipe_line then cause = cause:sub(#recipe_line + 1) end
+  return check.refuse("%s: %s", where, cause)
 end
 
 --- Calls `visit` with each record's parts, its line and its place as "file:line".
@@ -155,8 +153,8 @@ local function tokenize(path, options, folder)
     counts.total, counts.longest = counts.total + 1, math.max(counts.longest, needed - 1)
     if needed > room then
       if options.overlong == "error" then
-        check.refuse("%s: the record needs seq %d, and seq is %d. Raise it, or set overlong to truncate or skip.", where,
-          needed - 1, options.seq)
+        check.refuse("%s: the record needs seq %d, and seq is %d. Raise it, or set overlong to truncate or skip.",
+          where, needed - 1, options.seq)
       end
       counts.overlong, counts.first_overlong_line = counts.overlong + 1, counts.first_overlong_line or line
     end
