@@ -1,0 +1,49 @@
+/* A tokenizer.json, a zero byte, and a text. A tokenizer that loads must encode the text to ids that it has, and decode
+ * those, and any others, to UTF-8. */
+#include "data/tokenizer.h"
+#include "data/unicode.h"
+
+#include <assert.h>
+#include <string.h>
+
+static void decode(const ms_tokenizer *tokenizer, const int32_t *ids, size_t count) {
+    ms_data_buffer text = {0};
+    ms_error error;
+    if (ms_decode(tokenizer, ids, count, count % 2, &text, &error))
+        assert(ms_utf8_valid_bytes(ms_data_span(&text)) == text.size_bytes);
+    ms_data_release(&text);
+}
+
+static void use(const ms_tokenizer *tokenizer, ms_span bytes) {
+    ms_encoder encoder = {.tokenizer = tokenizer};
+    ms_data_buffer text = {0}, ids = {0};
+    ms_error error;
+    size_t cut;
+    if (ms_utf8_append_mended(&text, bytes, &error) && ms_encode(&encoder, ms_data_span(&text), &ids, &error)) {
+        for (size_t i = 0; i < ms_data_id_count(&ids); i++)
+            assert(ms_data_ids(&ids)[i] >= 0 && ms_data_ids(&ids)[i] < tokenizer->size);
+        decode(tokenizer, ms_data_ids(&ids), ms_data_id_count(&ids));
+        if (ms_encoder_find_cut(&encoder, ms_data_span(&text), &cut, &error))
+            assert(cut == ms_utf8_align(ms_data_span(&text), cut) && cut <= text.size_bytes);
+    }
+    int32_t others[64];
+    size_t count = bytes.size_bytes < 64 ? bytes.size_bytes : 64;
+    for (size_t i = 0; i < count; i++) others[i] = (unsigned char)bytes.bytes[i] - 8;
+    decode(tokenizer, others, count);
+    ms_data_release(&text);
+    ms_data_release(&ids);
+    ms_encoder_free(&encoder);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
+    ms_span input = {(const char *)bytes, size_bytes};
+    size_t json_bytes = strnlen(input.bytes, size_bytes);
+    ms_tokenizer tokenizer = {0};
+    ms_error error = {{0}};
+    if (ms_tokenizer_load(&tokenizer, ms_span_part(input, 0, json_bytes), &error))
+        use(&tokenizer, ms_span_part(input, json_bytes, size_bytes));
+    else
+        assert(error.message[0]);
+    ms_tokenizer_free(&tokenizer);
+    return 0;
+}

@@ -1,0 +1,86 @@
+"""A hub on loopback, which answers as Hugging Face's does, and a second server that stores its large files."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, headers, body=b"", sent=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:sent])
+
+    def send_file(self, hub, content, headers):
+        if self.command == "GET" and hub.faults:
+            fault = hub.faults.pop(0)
+            if fault == "busy":
+                return self.reply(503, {}, b"busy")
+            if fault in ("short", "long"):
+                return self.reply(200, {}, content[:-1] if fault == "short" else content + b"!")
+        else:
+            fault = None
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.ranges else 0
+        if start:
+            headers = {**headers, "Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"}
+        return self.reply(206 if start else 200, headers, content[start:], {"cut": 1000, "dead": 0}.get(fault))
+
+    def answer(self):
+        hub, path = self.server.hub, unquote(self.path)
+        is_storage = self.server is hub.storage
+        hub.requests.append({"storage": is_storage, "method": self.command, "path": path, **dict(self.headers)})
+        if is_storage:
+            return self.send_file(hub, hub.files[path[1:]], {"ETag": '"not-the-hash"'})
+        if not self.path.startswith(("/owner/model/resolve/", "/cached/owner/model/resolve/")):
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        if hub.token and self.headers.get("Authorization") != "Bearer " + hub.token:
+            return self.reply(403 if "Authorization" in self.headers else 401, {"X-Error-Code": "GatedRepo"})
+        revision, name = map(unquote, self.path.split("/resolve/")[1].split("/", 1))
+        if revision not in ("main", "refs/pr/1", COMMIT):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if name not in hub.files:
+            return self.reply(404, {} if hub.terse else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        content = hub.files[name]
+        etag = f'"{hub.etag or hashlib.sha256(content).hexdigest()}"'
+        described = {"X-Repo-Commit": COMMIT, "X-Linked-ETag": etag}
+        if name.endswith((".safetensors", ".bin")):
+            location = f"{hub.storage_url}/{quote(name)}"
+            return self.reply(302, {**described, "X-Linked-Size": len(content), "Location": location}, b"Found")
+        if not path.startswith("/cached/"):
+            return self.reply(307, {**described, "Location": "/cached" + self.path}, b"Moved")
+        return self.send_file(hub, content, {"X-Repo-Commit": COMMIT, "ETag": etag})
+
+    do_GET = do_HEAD = answer  # noqa: N815
+
+
+class Hub:
+    """Serves `files` as owner/model. `faults` spoil the next downloads: busy, cut, dead, short or long."""
+
+    def __init__(self, files, tls=None):
+        self.files, self.requests, self.faults = files, [], []
+        self.token, self.etag, self.ranges, self.terse = None, None, True, False
+        self.front, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+        for server in (self.front, self.storage):
+            server.hub = self
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        scheme = "https" if tls else "http"
+        self.url, self.storage_url = (f"{scheme}://127.0.0.1:{s.server_port}" for s in (self.front, self.storage))
+
+    def downloads(self):
+        return [request for request in self.requests if request["storage"] and request["method"] == "GET"]
+
+    def close(self):
+        for server in (self.front, self.storage):
+            server.shutdown()
+            server.server_close()
