@@ -1,0 +1,165 @@
+--- Sources made from other sources. Nothing is read until the result is written or loaded. All local.
+local check = require "moonshard.check"
+local matching = require "moonshard.pytorch.matching"
+local native = require "moonshard.native"
+
+local transform = {}
+
+local KINDS = { "weight", "slot", "other" }
+local FLOATS = { "fp32", "bf16", "fp16", "fp64", "fp8_e4m3", "fp8_e5m2" }
+
+---@param dtype string
+---@return boolean
+local function is_float(dtype) return dtype:find "^b?fp?%d" ~= nil end
+
+--- A copy of a table with some fields changed.
+---@param original table
+---@param changes table
+---@return table
+local function changed(original, changes)
+  local copy = {}
+  for key, value in pairs(original) do copy[key] = value end
+  for key, value in pairs(changes) do copy[key] = value end
+  return copy
+end
+
+--- The set of entries that `{ kind, match }` picks, and the set of names. A tied weight is picked by any of its names,
+--- and its slots go with it.
+---@param call string
+---@param source moonshard.Source
+---@param options any
+---@param default_kinds string[]
+---@return table<moonshard.Entry, true>, table<string, true>?, table<string, true>
+local function pick(call, source, options, default_kinds)
+  options = check.options(call, options, { kind = "string|table?", match = "string|function|table?" })
+  local kinds, names, picked = {}, {}, {}
+  for _, kind in ipairs(type(options.kind) == "string" and { options.kind } or options.kind or default_kinds) do
+    kinds[check.value(call .. ": kind", kind, KINDS)] = true
+  end
+  for _, entry in ipairs(source.entries) do
+    if kinds[entry.kind] then table.move(matching.names_of(entry), 1, 1 + #(entry.aliases or {}), #names + 1, names) end
+  end
+  if #names == 0 then
+    check.refuse("%s: %s has no tensor of kind %s", call, source.path, table.concat(check.sorted_keys(kinds), " or "))
+  end
+  local matched = options.match and check.matching(call .. ": match", options.match, names)
+  for _, entry in ipairs(matched and source.entries or {}) do
+    for _, alias in ipairs(entry.aliases or {}) do matched[entry.name] = matched[entry.name] or matched[alias] end
+  end
+  for _, entry in ipairs(source.entries) do
+    picked[entry] = kinds[entry.kind] and (not matched or matched[entry.name]) or nil
+  end
+  return picked, matched, kinds
+end
+
+--- The optimizer of just those parameters. Groups stay, even empty ones, so that they keep their numbers.
+---@param optimizer moonshard.SavedOptimizer
+---@param names table<string, true>
+---@return moonshard.SavedOptimizer
+local function narrowed(optimizer, names)
+  local groups, updates = {}, optimizer.updates and {}
+  for number, group in ipairs(optimizer.groups) do
+    groups[number] = changed(group, { params = setmetatable({}, native.json.array) })
+    for _, name in ipairs(group.params) do
+      if names[name] then table.insert(groups[number].params, name) end
+      if names[name] and updates then updates[name] = optimizer.updates[name] end
+    end
+  end
+  return changed(optimizer, { groups = groups, updates = updates })
+end
+
+--- The tensors of a kind (or a list of kinds) whose names match a pattern. Without slots, the result has no optimizer
+--- and none of the trainer's other state.
+---@param source moonshard.Source
+---@param options { kind: string|string[]?, match: moonshard.Pattern? }
+---@return moonshard.Source
+function transform.select(source, options)
+  local picked, matched, kinds = pick("source:select", source, options, KINDS)
+  local entries, optimizer = {}, kinds.slot and source.optimizer
+  for _, entry in ipairs(source.entries) do entries[#entries + 1] = picked[entry] and entry or nil end
+  if optimizer and matched and optimizer.doubt then
+    check.refuse('source:select: %s keeps optimizer state by position, so `match` cannot tell whose it is: %s.\n'
+      .. '  Add kind = "weight", or name the positions first with `moonshard convert --order`.', source.path,
+        optimizer.doubt)
+  end
+  if not kinds.slot then return source:derive { entries = entries, optimizer = false, carried = false, run = false } end
+  return source:derive { entries = entries, optimizer = optimizer and matched and narrowed(optimizer, matched) or nil }
+end
+
+--- Rounds floating-point weights and slots to a dtype. `options` may narrow that as for `select`.
+---@param source moonshard.Source
+---@param dtype string
+---@param options { kind: string|string[]?, match: moonshard.Pattern? }?
+---@return moonshard.Source
+function transform.cast(source, dtype, options)
+  check.value("source:cast: the dtype", check.value("source:cast: the dtype", dtype, "string"), FLOATS)
+  local picked, entries = pick("source:cast", source, options, { "weight", "slot" }), {}
+  for i, entry in ipairs(source.entries) do
+    entries[i] = entry
+    if picked[entry] and is_float(entry.dtype) and entry.dtype ~= dtype then
+      entries[i] = changed(entry, { reader = native.transform.blend(dtype, entry.shape, { entry.reader }, { 1 }) })
+    end
+  end
+  return source:derive { entries = entries }
+end
+
+--- For each weight of `first`, the other source's. One common prefix may differ.
+---@param first moonshard.Source
+---@param other moonshard.Source
+---@return table<moonshard.Entry, moonshard.Entry>
+local function counterparts(first, other)
+  local pairs_found, only_first, only_other = matching.pair(first, other, { weight = true })
+  local alone = only_first[1] or only_other[1]
+  if alone then
+    check.refuse("ms.average: %s has the weight %s, and %s does not. Make them agree with select or rename",
+      (only_first[1] and first or other).path, alone.name, (only_first[1] and other or first).path)
+  end
+  local found = {}
+  for _, pair in ipairs(pairs_found) do
+    local shape, other_shape = matching.show_shape(pair[1].shape), matching.show_shape(pair[2].shape)
+    if shape ~= other_shape then
+      check.refuse("ms.average: %s has the shape %s in %s, and %s in %s", pair[1].name, shape, first.path, other_shape,
+        other.path)
+    end
+    found[pair[1]] = found[pair[1]] or pair[2]
+  end
+  return found
+end
+
+--- The weighted mean of the sources' weights, summed in fp64 and rounded to the first source's dtypes. Weights are
+--- divided by their sum, and are equal if left out. Integer tensors, names and config are the first source's. The
+--- result has no optimizer, because no moments belong to it.
+---@param sources moonshard.Source[]
+---@param weights number[]?
+---@return moonshard.Source
+function transform.average(sources, weights)
+  check.value("ms.average: the list of sources", sources, "table")
+  check.value("ms.average: the list of weights", weights, "table?")
+  if #sources == 0 then
+    check.refuse "ms.average needs a list of at least one source, such as { ms.open(a), ms.open(b) }"
+  end
+  if weights and #weights ~= #sources then
+    check.refuse("ms.average has %d sources and %d weights", #sources, #weights)
+  end
+  local total, shares, found, inputs = 0, {}, {}, {}
+  for i, source in ipairs(sources) do
+    check.value(("ms.average: source %d"):format(i), source, "source")
+    total = total + check.value(("ms.average: weight %d"):format(i), weights and weights[i] or 1, "number")
+    found[i] = counterparts(sources[1], source)
+    for _, path in ipairs { source.path, table.unpack(source.inputs or {}) } do inputs[#inputs + 1] = path end
+  end
+  if total == 0 then check.refuse "ms.average: the weights add up to 0, so they give no mean" end
+  for i = 1, #sources do shares[i] = (weights and weights[i] or 1) / total end
+  local first, entries = transform.select(sources[1], { kind = "weight" }), {}
+  for _, entry in ipairs(sources[1].entries) do
+    if entry.kind == "weight" then
+      local readers = {}
+      for i = 1, #sources do readers[i] = found[i][entry].reader end
+      local reader = is_float(entry.dtype) and native.transform.blend(entry.dtype, entry.shape, readers, shares)
+      entries[#entries + 1] = reader and changed(entry, { reader = reader }) or entry
+    end
+  end
+  return first:derive { entries = entries, inputs = inputs, step = false, saved_mesh = false, provenance = false }
+end
+
+return transform
