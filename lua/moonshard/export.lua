@@ -29,11 +29,18 @@ return function(model, path, options)
   inputs[#inputs + 1] = definition.source and definition.source.path
   local entries, replaced = source.entries, nil
   if definition.export then
-    entries, replaced = definition.export(entries, options.adapter)
+    entries, replaced = definition.export(entries, options.adapter, model)
   end
-  source = source:derive { entries = entries, inputs = inputs, side_files = replaced and replaced.side_files }
-  local layout =
-    { dtype = options.dtype or live.dtype(model), shard_bytes = options.shard_bytes, stem = replaced and replaced.stem }
+  replaced = replaced or {}
+  if replaced.single_file and options.shard_bytes then
+    check.refuse "model:export: adapters go in one file, so shard_bytes does not apply"
+  end
+  source = source:derive { entries = entries, inputs = inputs, side_files = replaced.side_files }
+  local layout = {
+    dtype = options.dtype or replaced.dtype or live.dtype(model),
+    shard_bytes = replaced.single_file and math.maxinteger or options.shard_bytes,
+    stem = replaced.stem,
+  }
   write.on_mesh(mesh, source, path, hf, layout, true)
   return path
 end

@@ -336,7 +336,7 @@ function load.apply(model, source, plans)
   native.store.close_files()
   local _ <close> = setmetatable({}, { __close = native.store.close_files })
   for _, plan in ipairs(plans) do
-    if #plan.ties > 0 then mesh:on_first(check_ties, plan) end
+    if #plan.ties > 0 and not native.world.info().simulated then mesh:on_first(check_ties, plan) end
     for _, fill in ipairs(plan.fills) do
       if source.mesh and fill.reader then fill.reader = native.store.served(mesh.native, fill.reader) end
       fills[#fills + 1] = fill

@@ -28,6 +28,7 @@ local write = require "moonshard.store.write"
 ---@field id string tells this run's checkpoints from others in the folder
 ---@field pending? moonshard.PendingSave
 ---@field frozen? moonshard.FrozenFiles
+---@field simulated? boolean under `moonshard check`, where a run finds no checkpoint and touches no file
 ---@field owners table<string, string>
 ---@field unsettled? { step: integer, line: string? } where the run starts from, until it first writes
 ---@field metrics moonshard.Metrics this and the rest on the first rank only
@@ -123,7 +124,7 @@ function Run:resume(options)
   options = check.options("run:resume", options, { allow = "string|table?" })
   local allowed = settings.allowed("run:resume", options.allow)
   saver.finish(self)
-  return restore.newest(self, allowed)
+  return not self.simulated and restore.newest(self, allowed)
 end
 
 --- Replaces weights, optimizer state, step, data position and `extra` with a source's, or refuses with nothing changed.
@@ -148,6 +149,7 @@ end
 ---@param ... table
 function Run:log(...)
   local mesh, tables = self:enter("run:log", self.step), table.pack(...)
+  if self.simulated then return end
   self:settle()
   mesh:on_first(function() self.watcher:line(self.metrics:log(self.step, tables)) end)
   saver.poll(self)
@@ -281,7 +283,9 @@ function runs.new(options)
     check.refuse "ms.run: the model has an optimizer, without which it could not resume. Pass it as optimizer."
   end
   run.extra, run.owners, run.unsettled = {}, {}, { step = -1 }
-  start(setmetatable(run, metatable))
+  run.simulated = native.world.info().simulated
+  setmetatable(run, metatable)
+  if not run.simulated then start(run) end
   return run
 end
 

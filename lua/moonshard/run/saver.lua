@@ -160,6 +160,7 @@ function saver.save(run, options)
   saver.finish(run)
   local source = mesh:together(capture, run)
   local path = run.dir .. "/" .. (options.tag or folder.step_name(run.step))
+  if run.simulated then return path end
   if run.single_file then source.run.digest = state.digest(run.model) end
   state.check_replicas(run.model)
   if is_saved(run, source, path) then return path end

@@ -160,7 +160,7 @@ local function protect(path, inputs)
   end
 end
 
---- Writes a source. Collective, inside a call that was entered.
+--- Writes a source, except under `moonshard check`. Collective, inside a call that was entered.
 ---@param mesh moonshard.Mesh
 ---@param source moonshard.Source
 ---@param path string
@@ -168,6 +168,7 @@ end
 ---@param options table for the format
 ---@param alone boolean whether the first rank writes every file
 function write.on_mesh(mesh, source, path, format, options, alone)
+  if native.world.info().simulated then return end
   local stage <close> = publish.begin(mesh, path, function()
     protect(path, { source.path, table.unpack(source.inputs or {}) })
     write.approve(path)
