@@ -170,7 +170,7 @@ void apply_bias(Context &context, const ms_matmul_args &args) {
 
 void kernels::matmul(Context &context, const ms_matmul_args &args) {
     if (args.m == 0 || args.n == 0 || (args.k > 0 && multiply(context, args))) return;
-    /* Few algorithms have the bias epilogue at odd shapes and alignments. */
+    /* Few algorithms have the bias epilogue at odd shapes and alignments. With `accumulate`, c is rounded twice. */
     apply_bias(context, args);
     ms_matmul_args product = args;
     product.bias = nullptr;
