@@ -59,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(307, {**described, "Location": "/cached" + self.path}, b"Moved")
         return self.send_file(hub, content, {"X-Repo-Commit": COMMIT, "ETag": etag})
 
-    do_GET = do_HEAD = answer  # noqa: N815
+    do_GET = do_HEAD = answer
 
 
 class Hub:
@@ -75,7 +75,8 @@ class Hub:
                 server.socket = tls.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         scheme = "https" if tls else "http"
-        self.url, self.storage_url = (f"{scheme}://127.0.0.1:{s.server_port}" for s in (self.front, self.storage))
+        self.url = f"{scheme}://127.0.0.1:{self.front.server_port}"
+        self.storage_url = f"{scheme}://localhost:{self.storage.server_port}"
 
     def downloads(self):
         return [request for request in self.requests if request["storage"] and request["method"] == "GET"]

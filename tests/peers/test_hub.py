@@ -126,8 +126,9 @@ def test_a_file_of_the_wrong_size_never_enters_the_cache(hub, fetch, home, fault
     assert not list(home.glob("hub/*/snapshots/*/*"))
 
 
-def test_the_token_goes_to_the_hub_alone(hub, fetch, home):
-    hub.token = "made-up"
+@pytest.mark.parametrize("storage_host", ["localhost", "127.0.0.1"])
+def test_the_token_goes_to_the_hub_alone(hub, fetch, home, storage_host):
+    hub.token, hub.storage_url = "made-up", hub.storage_url.replace("localhost", storage_host)
     assert "is gated" in fetch() and "No token was sent" in fetch()
     refusal = fetch(HF_TOKEN="another")
     assert "The token in HF_TOKEN does not give access" in refusal and "another" not in refusal
@@ -164,7 +165,7 @@ def test_names_from_the_server_cannot_leave_the_cache(hub, fetch):
 def test_a_private_certificate_is_trusted_only_when_named(hub, fetch, tmp_path, variable):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
     words = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=mock"
-    words += " -addext subjectAltName=IP:127.0.0.1"
+    words += " -addext subjectAltName=IP:127.0.0.1,DNS:localhost"
     subprocess.run([*words.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)

@@ -76,7 +76,7 @@ local function adapt_params(definition, adapter, targets)
     if chosen[name_of(param)] then
       local module = name_of(param):gsub("%.weight$", "")
       local layer = { module = module, a = module .. ".lora_A.weight", b = module .. ".lora_B.weight",
-        transposed = (definition.transposed or is_gpt2 and param.unit) and true or false }
+        transposed = (param.transposed or is_gpt2 and param.unit) and true or false }
       adapter.layers[name_of(param)] = layer
       waiting[#waiting + 1], waiting[#waiting + 2] = declare(param, layer, adapter.rank)
     end
