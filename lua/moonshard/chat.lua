@@ -11,6 +11,9 @@ local chat = {}
 
 ---@alias moonshard.ChatPart { text: string, answer: boolean }
 
+--- Any other is likely a misspelled "assistant", whose answer would not be learned.
+local ROLES = { "system", "developer", "user", "assistant", "tool", "ipython" }
+
 --- What Python's `str.strip`, and so Jinja's `trim`, takes for spaces.
 local SPACES = {}
 for _, range in ipairs { { 0x09, 0x0d }, { 0x1c, 0x20 }, { 0x85 }, { 0xa0 }, { 0x1680 }, { 0x2000, 0x200a },
@@ -39,6 +42,7 @@ local function check_text_only(messages)
     if message.tool_calls and next(message.tool_calls) then
       check.refuse("message %d has tool_calls, which need a template of your own", index)
     end
+    check.value("the role of message " .. index, message.role, ROLES)
     check.value("the content of message " .. index, message.content, "string")
     if (message.weight or 1) ~= 1 and message.weight ~= 0 then
       check.refuse("the weight of message %d is %s, and must be 0 or 1", index, check.show(message.weight))

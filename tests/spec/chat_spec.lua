@@ -123,6 +123,7 @@ describe("records", function()
       ['"messages" is "a"'] = { messages = "a" },
       ['item 1 of "messages"'] = { messages = { { from = "human", value = "a" } } },
       ["the content of message 2 is 5"] = { messages = { user "a", assistant(5) } },
+      ['role of message 1 is "Assistant"'] = { messages = { { role = "Assistant", content = "a" }, assistant "b" } },
       ["no answer to learn from"] = { messages = { user "a" } },
       ["has tools"] = { messages = { user "a", assistant "b" }, tools = { { name = "f" } } },
     } do

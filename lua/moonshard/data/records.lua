@@ -44,7 +44,7 @@ end
 ---@param where string
 ---@return moonshard.Message[]
 local function conversation(record, where)
-  if type(record) ~= "table" or record.messages == nil and record.prompt == nil then
+  if type(record) ~= "table" or (record.messages or record.prompt or record.completion) == nil then
     local names = type(record) == "table" and not is_list(record) and check.sorted_keys(record) or {}
     check.refuse('%s: a record needs "messages", or "prompt" and "completion"; this one has %s', where,
       #names > 0 and '"' .. table.concat(names, '", "') .. '"' or "neither")
