@@ -21,7 +21,7 @@ template <typename T> struct MatrixTerms {
     }
 };
 
-/* out[block] = (the sum of that block's span of `in`) / divisor. */
+/* out[block] = (the sum of that block's span of `in`) / divisor. There are few spans, so each has a block. */
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
     span_sums_kernel(const T *in, int64_t count, int64_t span, float divisor, float *out) {
