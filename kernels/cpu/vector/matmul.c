@@ -91,6 +91,10 @@ static int64_t work_of(const ms_matmul_args *args) { return (args->m / 16 + 1) *
 
 void IN_SET(matmul)(ms_cpu *cpu, const ms_matmul_args *args) {
     if (args->m == 0 || args->n == 0) return;
+    if (args->m <= FEW_ROWS && args->k > 0 && !args->transpose_a) {
+        IN_SET(few_rows)(cpu, args);
+        return;
+    }
     int64_t rows = even_piece(args->m, TILE_ROWS);
     int64_t columns = even_piece(args->n, TILE_COLUMNS);
     bool buffered = args->c.dtype == MS_BF16 || args->k == 0;

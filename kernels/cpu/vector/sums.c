@@ -29,22 +29,33 @@ void IN_SET(sum)(ms_cpu *cpu, const ms_sum_args *args) {
     *args->out = sum_of(pieces, SUM_PIECES) / args->divisor;
 }
 
+/* All parts are read side by side, a vector at a time, which keeps more of memory busy than one after another. */
+MS_INLINE void ordered_step(const ms_ordered_sum_args *args, ms_dtype dtype, int64_t index, int64_t count) {
+    lanes sum = args->accumulate ? lanes_load(args->sum + index, MS_FP32, count, 0.0F) : lanes_of(0.0F);
+    for (int64_t part = 0; part < args->part_count; part++) {
+        cursor from = part == args->own_index ? element(args->own, dtype, index)
+                                              : element(args->parts, dtype, part * args->part_stride + index);
+        __builtin_prefetch(element(from.data, dtype, RUN / 2).data);
+        sum += lanes_load(from.data, dtype, count, 0.0F);
+    }
+    __builtin_prefetch(args->sum + index + RUN / 2, 1);
+    lanes_store(args->sum + index, sum, count);
+}
+
+MS_INLINE void ordered_run(ms_ordered_sum_args args, ms_dtype dtype, int64_t start) {
+    int64_t end = smaller(start + RUN, args.count);
+    for (; start + LANES <= end; start += LANES) ordered_step(&args, dtype, start, LANES);
+    if (start < end) ordered_step(&args, dtype, start, end - start);
+}
+
 void IN_SET(ordered_sum)(ms_cpu *cpu, const ms_ordered_sum_args *args) {
 #pragma omp parallel for num_threads(ms_cpu_team(cpu, args->count * args->part_count))
     for (int64_t start = 0; start < args->count; start += RUN) {
-        int64_t count = smaller(RUN, args->count - start);
-        float sums[RUN];
-        if (args->accumulate) {
-            memcpy(sums, args->sum + start, (size_t)count * sizeof *sums);
+        if (args->dtype == MS_BF16) {
+            ordered_run(*args, MS_BF16, start);
         } else {
-            memset(sums, 0, sizeof sums);
+            ordered_run(*args, MS_FP32, start);
         }
-        for (int64_t part = 0; part < args->part_count; part++) {
-            cursor from = part == args->own_index ? element(args->own, args->dtype, start)
-                                                  : element(args->parts, args->dtype, part * args->part_stride + start);
-            add_scaled(sums, 1.0F, from, count);
-        }
-        memcpy(args->sum + start, sums, (size_t)count * sizeof *sums);
     }
 }
 

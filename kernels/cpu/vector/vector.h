@@ -6,6 +6,7 @@
 #define MS_KERNELS_CPU_VECTOR_H
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/vector/lanes.h"
 #include "kernels/shared/elementwise.h"
 
 #include <omp.h>
@@ -17,8 +18,12 @@
 #define MS_CPU_DECLARE_KERNEL(name, arguments) void IN_SET(name)(ms_cpu * cpu, const arguments *args);
 MS_KERNELS(MS_CPU_DECLARE_KERNEL)
 
-/* RUN is the length of a buffer on the stack. Reductions put element i in lane i % LANES, whatever the vector width. */
-enum { RUN = 1024, LANES = 32 };
+/* A product whose a is not transposed and has 1 to FEW_ROWS rows. No size is 0. */
+enum { FEW_ROWS = 4 };
+void IN_SET(few_rows)(ms_cpu *cpu, const ms_matmul_args *args);
+
+/* The length of a buffer on the stack. */
+enum { RUN = 1024 };
 
 MS_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -107,38 +112,38 @@ MS_INLINE void unpack(ms_matrix into, int64_t row, int64_t column, const float *
 
 typedef enum { SUM, DOT, MAXIMUM } reduction;
 
-MS_INLINE float reduce_step(reduction kind, float so_far, float a, float b) {
-    if (kind == MAXIMUM) return a > so_far ? a : so_far;
-    return kind == DOT ? ms_multiply_add(a, b, so_far) : so_far + a;
+MS_INLINE float neutral(reduction kind) { return kind == MAXIMUM ? -INFINITY : 0.0F; }
+
+MS_INLINE lanes merge(reduction kind, lanes a, lanes b) { return kind == MAXIMUM ? lanes_larger(a, b) : a + b; }
+
+MS_INLINE lanes reduce_step(reduction kind, lanes so_far, const float *a, cursor b, int64_t index, int64_t count) {
+    lanes left = lanes_load(a + index, MS_FP32, count, neutral(kind));
+    if (kind != DOT) return merge(kind, left, so_far);
+    return lanes_multiply_add(left, lanes_load(element(b.data, b.dtype, index).data, b.dtype, count, 0.0F), so_far);
 }
 
-MS_INLINE void fold(reduction kind, float *lanes, int half) {
-#pragma omp simd
-    for (int i = 0; i < half; i++) lanes[i] = reduce_step(kind == DOT ? SUM : kind, lanes[i], lanes[i + half], 0.0F);
-}
-
-MS_INLINE float reduce(reduction kind, const float *a, const float *b, int64_t count) {
-    float lanes[LANES];
-    for (int i = 0; i < LANES; i++) lanes[i] = kind == MAXIMUM ? -INFINITY : 0.0F;
+/* Four chains hide the latency of each step. */
+MS_INLINE float reduce(reduction kind, const float *a, cursor b, int64_t count) {
+    const int64_t width = LANES;
+    lanes chains[4];
+    for (int i = 0; i < 4; i++) chains[i] = lanes_of(neutral(kind));
     int64_t start = 0;
-    for (; start + LANES <= count; start += LANES) {
-#pragma omp simd
-        for (int i = 0; i < LANES; i++) lanes[i] = reduce_step(kind, lanes[i], a[start + i], b[start + i]);
+    for (; start + 4 * width <= count; start += 4 * width) {
+        for (int i = 0; i < 4; i++) chains[i] = reduce_step(kind, chains[i], a, b, start + i * width, width);
     }
-#pragma omp simd
-    for (int64_t i = 0; i < count - start; i++) lanes[i] = reduce_step(kind, lanes[i], a[start + i], b[start + i]);
-    fold(kind, lanes, 16);
-    fold(kind, lanes, 8);
-    fold(kind, lanes, 4);
-    fold(kind, lanes, 2);
-    fold(kind, lanes, 1);
-    return lanes[0];
+    lanes all = merge(kind, merge(kind, chains[0], chains[1]), merge(kind, chains[2], chains[3]));
+    for (; start < count; start += width) all = reduce_step(kind, all, a, b, start, count - start);
+    return kind == MAXIMUM ? lanes_maximum(all) : lanes_sum(all);
 }
 
-MS_INLINE float sum_of(const float *values, int64_t count) { return reduce(SUM, values, values, count); }
-MS_INLINE float dot(const float *a, const float *b, int64_t count) { return reduce(DOT, a, b, count); }
+MS_INLINE float sum_of(const float *values, int64_t count) { return reduce(SUM, values, (cursor){0}, count); }
+
+MS_INLINE float dot(const float *a, const float *b, int64_t count) {
+    return reduce(DOT, a, element(b, MS_FP32, 0), count);
+}
+
 /* Passes over NaN. */
-MS_INLINE float maximum_of(const float *values, int64_t count) { return reduce(MAXIMUM, values, values, count); }
+MS_INLINE float maximum_of(const float *values, int64_t count) { return reduce(MAXIMUM, values, (cursor){0}, count); }
 
 /* into = exp(from * scale - shift) */
 MS_INLINE void exponentiate(float *into, const float *from, float scale, float shift, int64_t count) {

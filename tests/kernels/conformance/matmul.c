@@ -55,7 +55,7 @@ void test_matmul(void) {
         for (unsigned form = 0; form < 16; form++) matmul_case(small[i], form);
     }
     /* Several tiles each way, few rows, and a long inner dimension. */
-    static const shape large[] = {{530, 801, 7, 1}, {1, 1601, 131, 0}, {3, 1601, 131, 2}, {19, 70, 1601, 0}};
+    static const shape large[] = {{530, 801, 7, 1}, {1, 1601, 131, 0}, {4, 1601, 263, 2}, {19, 70, 1601, 0}};
     static const unsigned forms[] = {0 | 8, 1 | 4, 2 | 4 | 8, 3};
     for (size_t i = 0; i < COUNT_OF(large); i++) {
         for (size_t j = 0; j < COUNT_OF(forms); j++) matmul_case(large[i], forms[j]);
