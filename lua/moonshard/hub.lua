@@ -27,12 +27,14 @@ local WANTED = {
 
 --- A mirror may answer 404 without saying that the model lacks the file. That is remembered where only we look.
 local ABSENT, UNCONFIRMED = ".no_exist", ".moonshard_no_exist"
+local UNREACHABLE_SECONDS = 600
 
 ---@class moonshard.HubModel
 ---@field address string as the user gave it
 ---@field id string
 ---@field revision string
 ---@field folder string
+---@field locks string the folder of its locks
 ---@field commit string?
 
 ---@param text string?
@@ -56,6 +58,7 @@ local function parse(address)
   end
   local folder = ("%s/models--%s"):format(client.cache_folder(), id:gsub("/", "--"))
   local model = { address = address, id = id, revision = revision, folder = folder }
+  model.locks = folder:gsub("/([^/]*)$", "/.locks/%1")
   local ref = folder .. "/refs/" .. revision
   local commit = native.file.stat(ref) == "file" and native.file.read(ref):match "%x+" or revision
   model.commit = is_commit(commit) and commit or nil
@@ -225,11 +228,23 @@ end
 ---@param address string
 ---@param wanted table
 local function download(address, wanted)
-  local _ <close> = cache.lock((parse(address).folder:gsub("/([^/]*)$", "/.locks/%1/moonshard.lock")))
+  local _ <close> = cache.lock(parse(address).locks .. "/moonshard.lock")
   local model = parse(address)
-  local usable = survey(model, wanted)
-  if not usable then obtain_needed(model, wanted) end
-  for _, name in ipairs(select(2, survey(model, wanted))) do obtain(model, name, usable) end
+  if not survey(model, wanted) then obtain_needed(model, wanted) end
+  for _, name in ipairs(select(2, survey(model, wanted))) do obtain(model, name) end
+end
+
+--- Asks for the extras of a model that another program cached. The host may have no network, so a failure is noted in
+--- the cache, and spares the other ranks and the next calls the wait.
+---@param model moonshard.HubModel
+---@param wanted table
+local function download_extras(model, wanted)
+  local _ <close>, note = cache.lock(model.locks .. "/moonshard.lock"), model.locks .. "/moonshard.unreachable"
+  local _, _, failed_ns = native.file.stat(note)
+  if failed_ns and os.time() - failed_ns / 1e9 < UNREACHABLE_SECONDS then return end
+  write(note, "")
+  for _, name in ipairs(select(2, survey(model, wanted))) do obtain(model, name, true) end
+  native.file.remove(note)
 end
 
 --- Returns the cache's folder of a hub model, downloading what it lacks. A revision that is cached is used as it is,
@@ -249,11 +264,10 @@ function hub.fetch(address, what)
   elseif not usable then
     download(address, wanted)
   elseif #unknown > 0 then
-    -- Another program filled the cache, which may be read-only, and this host may have no network.
-    local ok, cause = pcall(download, address, wanted)
-    if not ok then
-      io.stderr:write(("Using the cached %s without %s: %s\n"):format(address, table.concat(unknown, ", "),
-        tostring(cause):match "[^\n]*"))
+    local ok, cause = pcall(download_extras, model, wanted)
+    if not ok and require("moonshard").rank == 0 then
+      io.stderr:write(("Using the cached %s without asking whether it has %s: %s\n"):format(address,
+        table.concat(unknown, ", "), tostring(cause):match "[^\n]*"))
     end
   end
   return ("%s/snapshots/%s"):format(model.folder, parse(address).commit)

@@ -38,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, unquote(self.path)
         is_storage = self.server is hub.storage
         hub.requests.append({"storage": is_storage, "method": self.command, "path": path, **dict(self.headers)})
+        if hub.down:
+            return self.reply(503, {})
         if is_storage:
             return self.send_file(hub, hub.files[path[1:]], {"ETag": '"not-the-hash"'})
         if not self.path.startswith(("/owner/model/resolve/", "/cached/owner/model/resolve/")):
@@ -67,7 +69,7 @@ class Hub:
 
     def __init__(self, files, tls=None):
         self.files, self.requests, self.faults = files, [], []
-        self.token, self.etag, self.ranges, self.terse = None, None, True, False
+        self.token, self.etag, self.ranges, self.terse, self.down = None, None, True, False, False
         self.front, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
         for server in (self.front, self.storage):
             server.hub = self

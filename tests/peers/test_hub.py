@@ -67,8 +67,15 @@ def test_a_cache_that_huggingface_hub_filled_is_used_with_or_without_a_network(h
     hub.requests.clear()
     assert fetch(HF_HUB_CACHE=str(tmp_path / "theirs"), HF_HUB_OFFLINE="true") == str(Path(path).parent)
     assert not hub.requests
-    hub.close()
-    assert fetch(HF_HUB_CACHE=str(tmp_path / "theirs")) == str(Path(path).parent)
+    hub.down = True
+    assert fetch(HF_HUB_CACHE=str(tmp_path / "theirs"), ranks=3).splitlines() == [str(Path(path).parent)] * 3
+    assert len(hub.requests) == 1
+
+
+def test_a_cache_with_only_some_files_is_completed(hub, fetch, home):
+    hf_hub_download("owner/model", "model.safetensors", cache_dir=home / "hub", endpoint=hub.url, token=False)
+    assert set(contents(fetch())) == {"model.safetensors", "config.json"}
+    assert len(hub.downloads()) == 1
 
 
 @pytest.mark.parametrize("terse", [False, True])
