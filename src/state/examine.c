@@ -1,0 +1,123 @@
+/* Questions about the whole of sharded state: its values, its digest, and whether its replicas agree. */
+#include "kernels/shared/number.h"
+#include "mesh/world.h"
+#include "state/access.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* Small enough to stay in the processor's cache between being read and being hashed. */
+enum { PIECE_ELEMENTS = 1 << 17 };
+
+bool ms_part_get(ms_part part, float *whole, ms_error *error) {
+    const ms_mesh *mesh = &part.model->mesh;
+    const ms_layout *own = &part.model->params[part.param].layout;
+    ms_box whole_box = ms_box_whole(&own->shape);
+    ms_state_reader state;
+    ms_state_reader_init(&state, part);
+    float *values = ms_allocate(PIECE_ELEMENTS, sizeof *values);
+    bool ok = true;
+    for (int position = 0; position < mesh->degree[MS_ALL] && !ms_world()->simulated; position++) {
+        ms_layout layout = ms_layout_of(&own->shape, own->split, mesh->degree, position);
+        ms_pieces supplied = ms_layout_supplied(&layout);
+        for (int i = 0; i < supplied.count; i++) {
+            int64_t done = 0;
+            for (ms_box piece; ms_box_next_piece(&supplied.boxes[i], PIECE_ELEMENTS, &done, &piece);) {
+                if (position == mesh->index[MS_ALL])
+                    ok = ok && state.reader.read(&state.reader, &piece, MS_FP32, values, error);
+                ms_group_broadcast(mesh->groups[MS_ALL], values, (size_t)ms_shape_count(&piece.shape) * sizeof *values,
+                                   position);
+                ms_box_copy(whole, MS_FP32, &whole_box, values, MS_FP32, &piece);
+            }
+        }
+    }
+    free(values);
+    return ms_group_all_ok(mesh->groups[MS_ALL], ok, error);
+}
+
+/* Adds a piece to a hash. */
+typedef uint64_t (*hasher)(uint64_t hash, uint64_t key, const ms_shape *shape, const ms_box *piece,
+                           const float *values);
+
+static bool hash_part(ms_part part, const ms_pieces *pieces, hasher add, float *values, uint64_t *hash,
+                      ms_error *error) {
+    const ms_param *param = &part.model->params[part.param];
+    if (ms_world()->simulated || (part.slot != MS_NO_SLOT && !ms_vault_is_open(&param->slots[part.slot]))) return true;
+    uint64_t key = XXH3_64bits_withSeed(param->name, strlen(param->name), (uint64_t)part.slot + 1);
+    ms_state_reader state;
+    ms_state_reader_init(&state, part);
+    for (int i = 0; i < pieces->count; i++) {
+        int64_t done = 0;
+        for (ms_box piece; ms_box_next_piece(&pieces->boxes[i], PIECE_ELEMENTS, &done, &piece);) {
+            if (!state.reader.read(&state.reader, &piece, MS_FP32, values, error)) return false;
+            *hash = add(*hash, key, &param->layout.shape, &piece, values);
+        }
+    }
+    return true;
+}
+
+/* A sum of hashes keyed by name and index. Zeros add nothing, so a slot that does not exist equals a fresh one. */
+static uint64_t add_elements(uint64_t hash, uint64_t key, const ms_shape *shape, const ms_box *piece,
+                             const float *values) {
+    int64_t strides[MS_MAX_DIMS] = {0}, done = 0,
+            width = piece->shape.dims ? piece->shape.size[piece->shape.dims - 1] : 1;
+    ms_shape_strides(shape, strides);
+    ms_box whole = ms_box_whole(shape);
+    for (ms_box row; ms_box_next_piece(piece, width, &done, &row); values += width) {
+        uint64_t first = (uint64_t)ms_box_start(&whole, strides, &row);
+        for (int64_t i = 0; i < width; i++) {
+            uint32_t bits = ms_float_bits(values[i]);
+            hash += bits ? ms_random_bits(ms_random_bits(key, first + (uint64_t)i), bits) : 0;
+        }
+    }
+    return hash;
+}
+
+bool ms_model_digest(ms_model *model, uint64_t *digest, ms_error *error) {
+    float *values = ms_allocate(PIECE_ELEMENTS, sizeof *values);
+    bool ok = true;
+    *digest = 0;
+    for (int i = 0; i < model->param_count; i++) {
+        ms_pieces supplied = ms_layout_supplied(&model->params[i].layout);
+        for (int slot = MS_NO_SLOT; slot < model->slot_count; slot++)
+            ok = ok && hash_part((ms_part){model, i, slot}, &supplied, add_elements, values, digest, error);
+    }
+    free(values);
+    ms_group_sum(model->mesh.groups[MS_ALL], digest, 1);
+    return ms_group_all_ok(model->mesh.groups[MS_ALL], ok, error);
+}
+
+static uint64_t add_bytes(uint64_t hash, uint64_t key, const ms_shape *shape, const ms_box *piece,
+                          const float *values) {
+    (void)key, (void)shape;
+    return XXH3_64bits_withSeed(values, (size_t)ms_shape_count(&piece->shape) * sizeof *values, hash);
+}
+
+static bool compare_along(ms_model *model, ms_axis axis, bool ok, ms_error *error) {
+    ms_group *group = model->mesh.groups[axis];
+    if (ms_group_size(group) == 1) return ok;
+    size_t count = (size_t)model->param_count;
+    uint64_t *hashes = ms_allocate(2 * count, sizeof *hashes), *first = hashes + count;
+    float *values = ms_allocate(PIECE_ELEMENTS, sizeof *values);
+    for (int i = 0; i < model->param_count; i++) {
+        if (axis == MS_TENSOR && model->params[i].layout.split.dim >= 0) continue;
+        ms_pieces stored = ms_layout_stored(&model->params[i].layout);
+        for (int slot = MS_NO_SLOT; slot < model->slot_count; slot++)
+            ok = ok && hash_part((ms_part){model, i, slot}, &stored, add_bytes, values, &hashes[i], error);
+        first[i] = hashes[i];
+    }
+    ms_group_broadcast(group, first, count * sizeof *first, 0);
+    for (size_t i = 0; ok && i < count; i++)
+        if (hashes[i] != first[i])
+            ok = ms_fail(error, "ranks %d and %d should hold the same %s, and its weights or slots differ between them",
+                         ms_group_world_rank(group, 0), ms_world()->rank, model->params[i].name);
+    free(values);
+    free(hashes);
+    return ok;
+}
+
+bool ms_model_check_replicas(ms_model *model, ms_error *error) {
+    bool ok = compare_along(model, MS_TENSOR, compare_along(model, MS_REPLICATE, true, error), error);
+    return ms_group_all_ok(model->mesh.groups[MS_ALL], ok, error);
+}
