@@ -3,10 +3,11 @@ local native = require "moonshard.native"
 
 local check = {}
 
---- Raises an error at the recipe's line.
+--- Raises an error at the recipe's line. Uncaught on all ranks, it is printed once, without a traceback. Local.
 ---@param format string as for string.format
 ---@param ... any
-function check.refuse(format, ...) native.host.refuse(format:format(...)) end
+---@return any never
+function check.refuse(format, ...) return native.host.refuse(format:format(...)) end
 
 --- A table's keys in an order that is the same on every rank.
 ---@param map table

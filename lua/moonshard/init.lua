@@ -15,6 +15,7 @@ function ms.print(...)
   if ms.rank == 0 then print(...) end
 end
 
+ms.refuse = require("moonshard.check").refuse
 ms.exit = require("moonshard.job").exit
 ms.mesh = require("moonshard.mesh").new
 
@@ -53,6 +54,7 @@ function ms.json.decode(text) return native.json.decode(text) end
 local LAZY = {
   args = { "args" }, lr = { "lr" }, models = { "models" }, chat = { "chat" }, ops = { "ops" },
   open = { "source", "open" }, average = { "source", "average" }, write = { "source", "write" },
+  model = { "model", "new" }, optim = { "optim" }, unit = { "model.trace", "unit" }, refit = { "model.refit" },
   run = { "run", "new" }, data = { "data", "new" }, require_version = { "version", "require" },
 }
 

@@ -116,6 +116,10 @@ static int json_decode(lua_State *L) {
     lua_toclose(L, -1);
     json_error_t problem;
     *held = json_loadb(text + mark_bytes, size_bytes - mark_bytes, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
+    /* Hugging Face writes "no limit" as an integer of 31 digits. */
+    if (!*held && json_error_code(&problem) == json_error_numeric_overflow)
+        *held =
+            json_loadb(text + mark_bytes, size_bytes - mark_bytes, JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL, &problem);
     if (!*held) ms_bind_raise(L, "%s is not valid JSON: line %d: %s", name, problem.line, problem.text);
     ms_bind_push_json(L, *held, keep_nulls);
     return 1;

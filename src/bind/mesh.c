@@ -92,15 +92,11 @@ static int mesh_broadcast(lua_State *L) {
     return 1;
 }
 
-static void set_bytes(lua_State *L, const char *key, size_t size_bytes) {
-    lua_pushinteger(L, (lua_Integer)size_bytes);
-    lua_setfield(L, -2, key);
-}
-
 static void set_by_use(lua_State *L, const char *key, const size_t *sizes_bytes, size_t total_bytes) {
     lua_newtable(L);
-    for (int use = 0; use < MS_USE_COUNT; use++) set_bytes(L, ms_use_names[use], sizes_bytes[use]);
-    set_bytes(L, "total", total_bytes);
+    for (int use = 0; use < MS_USE_COUNT; use++)
+        ms_bind_set_integer(L, ms_use_names[use], (lua_Integer)sizes_bytes[use]);
+    ms_bind_set_integer(L, "total", (lua_Integer)total_bytes);
     lua_setfield(L, -2, key);
 }
 
@@ -115,7 +111,7 @@ static int mesh_memory(lua_State *L) {
         lua_newtable(L);
         set_by_use(L, "live", usage->live_bytes, usage->total_bytes);
         set_by_use(L, "peak", usage->peak_bytes, usage->peak_total_bytes);
-        set_bytes(L, "reserved", usage->reserved_bytes);
+        ms_bind_set_integer(L, "reserved", (lua_Integer)usage->reserved_bytes);
         lua_setfield(L, -2, ms_place_names[place]);
         if (!reset_peaks) continue;
         memcpy(usage->peak_bytes, usage->live_bytes, sizeof usage->peak_bytes);
@@ -123,8 +119,8 @@ static int mesh_memory(lua_State *L) {
     }
     size_t free_bytes, total_bytes;
     device->backend->capacity(device->backend, &free_bytes, &total_bytes);
-    set_bytes(L, "free", free_bytes);
-    set_bytes(L, "capacity", total_bytes);
+    ms_bind_set_integer(L, "free", (lua_Integer)free_bytes);
+    ms_bind_set_integer(L, "capacity", (lua_Integer)total_bytes);
     return 1;
 }
 

@@ -14,7 +14,7 @@ typedef struct {
     int64_t start, strides[MS_MAX_DIMS];
 } region;
 
-static bool find_region(ms_part part, const ms_box *box, region *found) {
+static bool find_region(ms_state_part part, const ms_box *box, region *found) {
     const ms_param *param = &part.model->params[part.param];
     *found = part.slot == MS_NO_SLOT
                  ? (region){&part.model->units[param->unit].weights, part.model->weight_dtype, param->stored_start, {0}}
@@ -67,7 +67,7 @@ static bool read_converting(ms_device *device, const region *where, const ms_box
 }
 
 static bool read_state(ms_reader *reader, const ms_box *box, ms_dtype dtype, void *into, ms_error *error) {
-    ms_part part = ((ms_state_reader *)reader)->part;
+    ms_state_part part = ((ms_state_reader *)reader)->part;
     ms_device *device = part.model->device;
     int64_t count = ms_shape_count(&box->shape);
     region where;
@@ -85,7 +85,7 @@ static bool read_state(ms_reader *reader, const ms_box *box, ms_dtype dtype, voi
     return ms_vault_read(device, where.vault, bytes_of(&where, where.start), into, bytes_of(&where, count), error);
 }
 
-void ms_state_reader_init(ms_state_reader *reader, ms_part part) {
+void ms_state_reader_init(ms_state_reader *reader, ms_state_part part) {
     const ms_layout *layout = &part.model->params[part.param].layout;
     reader->part = part;
     reader->supplied = ms_layout_supplied(layout);
@@ -109,7 +109,7 @@ static void cast_run(ms_model *model, ms_matrix out, ms_matrix in, int64_t count
 }
 
 /* Brings the compute copy of a run of masters up to date. Off the device, `masters` holds the run. */
-static bool derive(ms_part part, int64_t start, int64_t count, const void *masters, ms_error *error) {
+static bool derive(ms_state_part part, int64_t start, int64_t count, const void *masters, ms_error *error) {
     ms_model *model = part.model;
     const ms_unit *unit = &model->units[model->params[part.param].unit];
     if (part.slot != MS_NO_SLOT || !ms_vault_is_open(&unit->derived)) return true;
@@ -125,7 +125,7 @@ static bool derive(ms_part part, int64_t start, int64_t count, const void *maste
     return ok;
 }
 
-bool ms_part_write(ms_part part, const ms_box *box, const void *from, ms_error *error) {
+bool ms_state_write(ms_state_part part, const ms_box *box, const void *from, ms_error *error) {
     region where;
     bool ok = find_region(part, box, &where);
     assert(ok);
@@ -141,7 +141,7 @@ bool ms_part_write(ms_part part, const ms_box *box, const void *from, ms_error *
     return ok;
 }
 
-bool ms_part_copy_on_device(ms_part into, ms_part from, const ms_box *box) {
+bool ms_state_copy_on_device(ms_state_part into, ms_state_part from, const ms_box *box) {
     region target, source;
     if (into.model->device != from.model->device || !find_region(into, box, &target) ||
         !find_region(from, box, &source) || ms_vault_place(target.vault) != MS_DEVICE ||
@@ -175,7 +175,7 @@ static bool fill_box(const ms_fill *fill, const ms_box *box, relay *relay, ms_er
         ok = (buffer->data || ms_buffer_take(device, MS_HOST, MS_USE_STAGING, MS_PIECE_BYTES, buffer, error)) &&
              ms_device_wait(device, relay->uploaded[relay->turn], error) &&
              fill->reader->read(fill->reader, &piece, where.dtype, buffer->data, error) &&
-             ms_part_write(fill->part, &piece, buffer->data, error);
+             ms_state_write(fill->part, &piece, buffer->data, error);
         relay->uploaded[relay->turn] = device->backend->mark(device->backend, MS_COMPUTE);
     }
     return ok;

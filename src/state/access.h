@@ -11,16 +11,16 @@ enum { MS_NO_SLOT = -1 };
 typedef struct {
     ms_model *model;
     int param, slot;
-} ms_part;
+} ms_state_part;
 
 typedef struct {
     ms_reader reader;
-    ms_part part;
+    ms_state_part part;
     ms_pieces supplied;
 } ms_state_reader;
 
 /* It reads what the state holds at the time of reading. A slot that does not exist reads as zeros. */
-void ms_state_reader_init(ms_state_reader *reader, ms_part part);
+void ms_state_reader_init(ms_state_reader *reader, ms_state_part part);
 
 typedef struct {
     ms_reader reader;
@@ -33,12 +33,12 @@ void ms_initial_reader_init(ms_initial_reader *reader, const ms_shape *shape, do
                             uint64_t key);
 
 /* Local. The box lies within one of the rank's stored pieces; `from` holds it densely, in the part's dtype. */
-bool ms_part_write(ms_part part, const ms_box *box, const void *from, ms_error *error);
+bool ms_state_write(ms_state_part part, const ms_box *box, const void *from, ms_error *error);
 /* Copies a weight's box without the host if both are contiguous on one device; false if they are not. */
-bool ms_part_copy_on_device(ms_part into, ms_part from, const ms_box *box);
+bool ms_state_copy_on_device(ms_state_part into, ms_state_part from, const ms_box *box);
 
 typedef struct {
-    ms_part part;
+    ms_state_part part;
     ms_reader *reader; /* of the part's shape; NULL zeroes a slot */
 } ms_fill;
 
@@ -47,7 +47,7 @@ typedef struct {
 bool ms_model_fill(ms_model *model, const ms_fill *fills, size_t count, bool *written, ms_error *error);
 
 /* Collective: the whole tensor as fp32, on every rank. */
-bool ms_part_get(ms_part part, float *whole, ms_error *error);
+bool ms_state_get(ms_state_part part, float *whole, ms_error *error);
 /* Collective: a hash of all weights and slots that does not depend on the mesh. */
 bool ms_model_digest(ms_model *model, uint64_t *digest, ms_error *error);
 /* Collective: fails, naming the tensor, if ranks that should hold the same bytes do not. */

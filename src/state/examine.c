@@ -10,7 +10,7 @@
 /* Small enough to stay in the processor's cache between being read and being hashed. */
 enum { PIECE_ELEMENTS = 1 << 17 };
 
-bool ms_part_get(ms_part part, float *whole, ms_error *error) {
+bool ms_state_get(ms_state_part part, float *whole, ms_error *error) {
     const ms_mesh *mesh = &part.model->mesh;
     const ms_layout *own = &part.model->params[part.param].layout;
     ms_box whole_box = ms_box_whole(&own->shape);
@@ -40,7 +40,7 @@ bool ms_part_get(ms_part part, float *whole, ms_error *error) {
 typedef uint64_t (*hasher)(uint64_t hash, uint64_t key, const ms_shape *shape, const ms_box *piece,
                            const float *values);
 
-static bool hash_part(ms_part part, const ms_pieces *pieces, hasher add, float *values, uint64_t *hash,
+static bool hash_part(ms_state_part part, const ms_pieces *pieces, hasher add, float *values, uint64_t *hash,
                       ms_error *error) {
     const ms_param *param = &part.model->params[part.param];
     if (ms_world()->simulated || (part.slot != MS_NO_SLOT && !ms_vault_is_open(&param->slots[part.slot]))) return true;
@@ -81,7 +81,7 @@ bool ms_model_digest(ms_model *model, uint64_t *digest, ms_error *error) {
     for (int i = 0; i < model->param_count; i++) {
         ms_pieces supplied = ms_layout_supplied(&model->params[i].layout);
         for (int slot = MS_NO_SLOT; slot < model->slot_count; slot++)
-            ok = ok && hash_part((ms_part){model, i, slot}, &supplied, add_elements, values, digest, error);
+            ok = ok && hash_part((ms_state_part){model, i, slot}, &supplied, add_elements, values, digest, error);
     }
     free(values);
     ms_group_sum(model->mesh.groups[MS_ALL], digest, 1);
@@ -104,7 +104,7 @@ static bool compare_along(ms_model *model, ms_axis axis, bool ok, ms_error *erro
         if (axis == MS_TENSOR && model->params[i].layout.split.dim >= 0) continue;
         ms_pieces stored = ms_layout_stored(&model->params[i].layout);
         for (int slot = MS_NO_SLOT; slot < model->slot_count; slot++)
-            ok = ok && hash_part((ms_part){model, i, slot}, &stored, add_bytes, values, &hashes[i], error);
+            ok = ok && hash_part((ms_state_part){model, i, slot}, &stored, add_bytes, values, &hashes[i], error);
         first[i] = hashes[i];
     }
     ms_group_broadcast(group, first, count * sizeof *first, 0);

@@ -16,8 +16,8 @@ typedef struct {
 
 static void move_box(refit *refit, const ms_box *box, int sender, int receiver) {
     int self = ms_group_index(refit->group);
-    ms_part target = {refit->to->model, refit->to->param, MS_NO_SLOT};
-    if (sender == receiver && refit->ok && ms_part_copy_on_device(target, refit->source.part, box)) return;
+    ms_state_part target = {refit->to->model, refit->to->param, MS_NO_SLOT};
+    if (sender == receiver && refit->ok && ms_state_copy_on_device(target, refit->source.part, box)) return;
     int64_t done = 0;
     for (ms_box piece; ms_box_next_piece(box, MS_PIECE_BYTES / sizeof(float), &done, &piece);) {
         size_t size_bytes = (size_t)ms_shape_count(&piece.shape) * ms_dtype_size(refit->dtype);
@@ -26,7 +26,7 @@ static void move_box(refit *refit, const ms_box *box, int sender, int receiver) 
                                                                refit->buffer, refit->error);
         ms_message message = {self == sender ? receiver : sender, self == sender, refit->buffer, size_bytes};
         if (sender != receiver) ms_group_exchange(refit->group, &message, 1);
-        if (self == receiver) refit->ok = refit->ok && ms_part_write(target, &piece, refit->buffer, refit->error);
+        if (self == receiver) refit->ok = refit->ok && ms_state_write(target, &piece, refit->buffer, refit->error);
     }
 }
 
@@ -50,7 +50,7 @@ bool ms_refit_param(ms_group *group, const ms_refit_side *from, const ms_refit_s
                     ms_dtype dtype, bool ok, ms_error *error) {
     refit refit = {.group = group, .from = from, .to = to, .dtype = dtype, .error = error, .ok = ok};
     refit.buffer = ms_allocate((size_t)ms_min(ms_shape_count(shape), MS_PIECE_BYTES / sizeof(float)), sizeof(float));
-    if (from->model) ms_state_reader_init(&refit.source, (ms_part){from->model, from->param, MS_NO_SLOT});
+    if (from->model) ms_state_reader_init(&refit.source, (ms_state_part){from->model, from->param, MS_NO_SLOT});
     for (int source = 0; source < size_of(from); source++) {
         if (from->model && source == from->model->mesh.index[MS_ALL])
             for (int target = 0; target < size_of(to); target++) move_between(&refit, shape, source, target);

@@ -22,10 +22,9 @@ Mesh.__index = Mesh
 
 local meshes = {}
 
---- Starts a collective call: returns once every rank of the mesh has made the same one, and otherwise ends the job.
+--- Internal: starts a collective call. It returns once every rank of the mesh has made the same one, and otherwise ends the job.
 ---@param call string
 ---@param ... any the arguments that must be equal on all ranks
----@private
 function Mesh:enter(call, ...)
   if not self.member then
     check.refuse("%s: rank %d is not in this mesh. Guard the call with `if mesh.member then`.", call,
@@ -36,10 +35,9 @@ function Mesh:enter(call, ...)
   self.native:agree(call, table.concat(words, ", "), self.timeout)
 end
 
---- Every rank's value, in the mesh's order, inside a call that was entered.
+--- Internal: every rank's value, in the mesh's order, inside a call that was entered.
 ---@param value any
 ---@return any[]
----@private
 function Mesh:collect(value)
   local values = self.native:all_gather(plain.encode(value))
   for i = 1, self.size do values[i] = plain.decode(values[i]) end
@@ -60,11 +58,10 @@ local function as_failure(problem)
   return { message = tostring(problem), refusal = native.host.is_refusal(problem), where = native.host.where() }
 end
 
---- Runs local work on every rank and returns its results. If it fails anywhere, raises the first failure everywhere.
+--- Internal: runs local work on every rank and returns its results. If it fails anywhere, raises the first failure everywhere.
 ---@param work function
 ---@param ... any
 ---@return any ...
----@private
 function Mesh:together(work, ...)
   local results = table.pack(pcall(work, ...))
   local failure = not results[1] and as_failure(results[2])
@@ -74,11 +71,10 @@ function Mesh:together(work, ...)
   end
 end
 
---- Runs local work on the first rank, and gives all ranks its results or its failure.
+--- Internal: runs local work on the first rank, and gives all ranks its results or its failure.
 ---@param work function
 ---@param ... any
 ---@return any ...
----@private
 function Mesh:on_first(work, ...)
   local outcome = ""
   if self.first or native.world.info().simulated then
@@ -238,6 +234,20 @@ local world
 function meshes.world()
   world = world or build { shard = -1 }
   return world
+end
+
+--- The ranks of two meshes as one, without a device. Collective over both.
+---@param a moonshard.Mesh
+---@param b moonshard.Mesh
+---@return moonshard.Mesh
+function meshes.union(a, b)
+  local members = {}
+  for _, mesh in ipairs { a, b } do
+    for _, rank in ipairs(mesh.ranks) do members[rank] = true end
+  end
+  local union = build { ranks = check.sorted_keys(members) }
+  union.timeout = math.min(a.timeout, b.timeout)
+  return union
 end
 
 ---@class moonshard.MeshOptions

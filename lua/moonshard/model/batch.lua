@@ -1,0 +1,59 @@
+--- Traces this rank's micro-batches of a batch, and has C run them.
+local check = require "moonshard.check"
+local native = require "moonshard.native"
+local trace = require "moonshard.model.trace"
+
+local batches = {}
+
+--- What the random draws of micro-batch k depend on. With tokens that is each sequence's place in the whole batch, so
+--- that they do not depend on the micro-batch size either.
+---@param model moonshard.Model
+---@param batch any[]
+---@return fun(k: integer): integer, integer
+local function draws_of(model, batch)
+  local key, counted, samples = native.host.random_bits(model.seed, model.step, model.pending_calls), 1, 0
+  local function rows(k)
+    local tokens = type(batch[k]) == "table" and batch[k].tokens
+    return native.tensor.is(tokens) and tokens.shape[1]
+  end
+  return function(k)
+    if not rows(k) then return native.host.random_bits(key, k), 0 end
+    while counted < k do samples, counted = samples + (rows(counted) or 0), counted + 1 end
+    return key, samples
+  end
+end
+
+---@param graphs any[]
+local function close_all(graphs)
+  for _, graph in ipairs(graphs) do graph:close() end
+end
+
+--- Collective, inside a call that was entered.
+---@param call string
+---@param model moonshard.Model
+---@param batch any
+---@param loss function
+---@param backward boolean
+---@return number weighted_loss
+---@return number weight
+function batches.run(call, model, batch, loss, backward)
+  local mesh = model.mesh
+  local graphs <close> = setmetatable({}, { __close = close_all })
+  mesh:together(function()
+    if #check.value(call .. ": the batch", batch, "table") == 0 then
+      check.refuse("%s: a batch is a list of at least one micro-batch, as from data:next()", call)
+    end
+    local draws = draws_of(model, batch)
+    for first = 1, #batch, mesh.size // mesh.shape.tensor do
+      -- A rank with no micro-batch left traces the last one, for the order of its units.
+      local k = math.min(first + mesh.index // mesh.shape.tensor, #batch)
+      local graph = native.graph.new(model.native, backward, draws(k))
+      graphs[#graphs + 1] = graph
+      local result, weight = trace.run("loss", { model = model, graph = graph, micro_batch = batch[k] }, loss)
+      graph:set_loss(result, check.value("the weight that the model's loss returns", weight, "nonnegative?") or 1)
+    end
+  end)
+  return native.pass.batch(model.native, graphs, #batch, backward)
+end
+
+return batches

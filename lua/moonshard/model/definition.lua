@@ -1,0 +1,158 @@
+--- Checks a model's definition, and turns it into one record for each logical parameter. Local.
+local check = require "moonshard.check"
+local native = require "moonshard.native"
+
+---@class moonshard.Split
+---@field dim integer the dimension that the tensor axis cuts: 1 or 2
+---@field parts? integer equal sections packed along it, each cut on its own, as GPT-2's q, k and v are
+---@field multiple? integer a size that is never cut, such as a head's
+---@field uneven? boolean whether ranks may get unequal parts, as of a vocabulary
+
+---@class moonshard.ParamDeclaration
+---@field [1]? string the name
+---@field name? string
+---@field shape? integer[]
+---@field init? number|{ mean?: number, std?: number } a constant, or a normal distribution
+---@field unit? string gathered only inside `ms.unit` of this name; throughout if omitted
+---@field tie? string makes this another name for that parameter
+---@field split? moonshard.Split
+---@field frozen? boolean starts out frozen
+---@field optional? boolean a load that lacks it takes `init`
+
+---@class moonshard.Definition
+---@field params moonshard.ParamDeclaration[]
+---@field loss fun(p: table<string, moonshard.Value>, micro_batch: table): moonshard.Value, number? a mean, and its weight
+---@field forward? fun(p: table<string, moonshard.Value>, micro_batch: table): moonshard.Value logits, for `generate`
+---@field vocabulary? integer
+---@field max_length? integer
+---@field ignore? string[] globs of stored tensors that are no parameters
+---@field config? table
+---@field source? any
+---@field adapter? table
+---@field export? function
+
+---@class moonshard.Param
+---@field name string
+---@field index integer
+---@field shape integer[]
+---@field aliases string[]
+---@field init? number|{ mean?: number, std?: number }
+---@field split? moonshard.Split
+---@field unit_index integer 0 for the root unit
+---@field trainable boolean
+---@field has_values boolean
+---@field version integer changes whenever the weight does
+
+local definitions = {}
+
+---@param declared any
+---@param position integer
+---@return table
+local function read_declaration(declared, position)
+  check.value("ms.model: entry " .. position .. " of params", declared, "table")
+  local name = check.value("ms.model: the name of parameter " .. position, declared[1] or declared.name, "string")
+  local what = "ms.model: " .. name
+  local param = check.options(what, declared, {
+    "string?", name = "string?", shape = declared.tie and "table?" or "table", init = "number|table?", unit = "string?",
+    tie = "string?", split = "table?", frozen = "boolean?", optional = "boolean?",
+  })
+  if name == "" or name:find "%c" or not utf8.len(name) then check.refuse("ms.model: %q cannot name a parameter", name) end
+  param.name, param.shape = name, param.shape and table.move(param.shape, 1, #param.shape, 1, {})
+  for i, size in ipairs(param.shape or {}) do param.shape[i] = check.value(what .. ": each size", size, "count") end
+  if type(param.init) == "table" then
+    param.init = check.options(what .. ": init", param.init, { mean = "number?", std = "nonnegative?" })
+  end
+  if param.split then
+    param.split = check.options(what .. ": split", param.split,
+      { dim = "count", parts = "count?", multiple = "count?", uneven = "boolean?" })
+    param.split.parts = param.split.parts or 1
+    local size = param.shape and param.shape[param.split.dim]
+    if not size or size % (param.split.parts * (param.split.multiple or 1)) ~= 0 then
+      check.refuse("%s: its split does not fit its shape", what)
+    end
+  end
+  return param
+end
+
+local function greatest_common_divisor(a, b) return b == 0 and a or greatest_common_divisor(b, a % b) end
+
+---@param params moonshard.Param[]
+---@param degree integer
+local function check_tensor_degree(params, degree)
+  local common, misfit, any = 0, nil, false
+  for _, param in ipairs(params) do
+    local split = param.split
+    any = any or split ~= nil
+    if split and not split.uneven then
+      local pieces = param.shape[split.dim] // split.parts // (split.multiple or 1)
+      common = greatest_common_divisor(pieces, common)
+      if pieces % degree ~= 0 then
+        misfit = misfit or ("the %d %s of %s"):format(pieces, split.multiple and "heads" or "features", param.name)
+      end
+    end
+  end
+  if degree > 1 and not any then
+    check.refuse("ms.model: the mesh has tensor degree %d, and no parameter of this model declares a `split`", degree)
+  end
+  if not misfit then return end
+  local degrees = {}
+  for candidate = 1, common do degrees[#degrees + 1] = common % candidate == 0 and candidate or nil end
+  check.refuse("ms.model: the tensor degree %d does not divide %s.\n  These degrees would: %s.", degree, misfit,
+    table.concat(degrees, ", "))
+end
+
+---@param by_name table<string, moonshard.Param>
+---@param declared table
+local function add_alias(by_name, declared)
+  local param = by_name[declared.tie]
+  if not param or param.name ~= declared.tie then
+    check.refuse("ms.model: %s is tied to %s, which is no parameter with a shape of its own", declared.name, declared.tie)
+  end
+  if declared.shape and table.concat(declared.shape, ",") ~= table.concat(param.shape, ",") then
+    check.refuse("ms.model: %s is tied to %s, and their shapes differ", declared.name, declared.tie)
+  end
+  table.insert(param.aliases, declared.name)
+  by_name[declared.name] = param
+end
+
+---@param definition any
+---@param tensor_degree integer
+---@param inference boolean
+---@return moonshard.Param[] params
+---@return table<string, moonshard.Param> by_name
+---@return table<string, integer> units their indices, from 1
+function definitions.read(definition, tensor_degree, inference)
+  check.value("ms.model: the definition", definition, "table")
+  check.options("ms.model: the definition", definition, {
+    params = "table", loss = "function", forward = "function?", vocabulary = "count?", max_length = "count?",
+    ignore = "table?", config = "table?", source = "table?", adapter = "table?", export = "function?",
+  })
+  local params, by_name, units, unit_count, ties, seen = {}, {}, {}, 0, {}, {}
+  for position, entry in ipairs(definition.params) do
+    local declared = read_declaration(entry, position)
+    if seen[declared.name] then check.refuse("ms.model: two parameters are named %s", declared.name) end
+    seen[declared.name] = true
+    if declared.tie then
+      ties[#ties + 1] = declared
+    else
+      if declared.unit and not units[declared.unit] then unit_count, units[declared.unit] = unit_count + 1, unit_count + 1 end
+      local param = {
+        name = declared.name, index = #params + 1, shape = declared.shape, aliases = {}, init = declared.init,
+        split = declared.split, unit_index = units[declared.unit] or 0, trainable = not inference and not declared.frozen,
+        has_values = false, version = 0,
+      }
+      params[param.index], by_name[param.name] = param, param
+    end
+  end
+  if #params == 0 then check.refuse "ms.model: params must be a list of at least one parameter" end
+  for _, declared in ipairs(ties) do add_alias(by_name, declared) end
+  check_tensor_degree(params, tensor_degree)
+  return params, by_name, units
+end
+
+--- Equal on two ranks if they lay the model out alike.
+---@param params moonshard.Param[]
+---@return string
+function definitions.fingerprint(params) return native.host.hash(require("moonshard.plain").encode(params)) end
+
+return definitions

@@ -1,0 +1,116 @@
+--- Tracing: a model's Lua functions run once for each micro-batch, on shapes alone, and leave a graph for C to run.
+local check = require "moonshard.check"
+local native = require "moonshard.native"
+
+--- A parameter or a result inside a model's `loss` or `forward`. It has a shape, and no elements that Lua can read.
+--- `+`, `-`, `*` and negation work as `ms.ops.add`, `sub` and `mul` do.
+---@class moonshard.Value
+---@field shape integer[]
+---@field dtype string
+---@field package id integer
+---@field package trace moonshard.Trace
+local Value = { __name = "moonshard.value" }
+
+---@class moonshard.Trace
+---@field model moonshard.Model
+---@field graph any
+---@field micro_batch any
+---@field positions? moonshard.Tensor in generation
+---@field constants table<moonshard.Tensor, integer>
+
+local trace = {}
+
+---@type moonshard.Trace?
+local current
+
+function Value.__index(value, key)
+  if key == "totable" then
+    check.refuse "a model's functions run on shapes alone, so they cannot read a value's elements"
+  elseif key == "shape" or key == "dtype" then
+    local shape, dtype = value.trace.graph:describe(value.id)
+    return key == "shape" and shape or dtype
+  end
+end
+
+local function ops() return require "moonshard.ops" end
+function Value.__add(a, b) return ops().add(a, b) end
+function Value.__sub(a, b) return ops().sub(a, b) end
+function Value.__mul(a, b) return ops().mul(a, b) end
+function Value.__unm(a) return ops().scale(a, -1) end
+
+--- The trace that is under way.
+---@param what string
+---@return moonshard.Trace
+function trace.current(what) return current or check.refuse("%s works only inside a model's loss or forward", what) end
+
+---@param id integer
+---@return moonshard.Value
+function trace.wrap(id) return setmetatable({ id = id, trace = current }, Value) end
+
+--- The graph's name for a value, or for a tensor, which becomes a constant.
+---@param what string
+---@param x any
+---@return integer
+function trace.id(what, x)
+  local now = trace.current(what)
+  if getmetatable(x) == Value then
+    if x.trace ~= now then check.refuse("%s: this value is from another micro-batch, and no longer exists", what) end
+    return x.id
+  end
+  check.value(what .. ": each input", x, "value|tensor")
+  now.constants[x] = now.constants[x] or now.graph:constant(x)
+  return now.constants[x]
+end
+
+---@param model moonshard.Model
+---@param graph any
+---@return table<string, moonshard.Value>
+local function parameters(model, graph)
+  return setmetatable({}, {
+    __index = function(p, name)
+      local param = model.by_name[name]
+      if not param then
+        check.refuse("the model has no parameter %s. Did you mean %s?", check.show(name),
+          check.nearest(name, check.sorted_keys(model.by_name)))
+      end
+      p[name] = param.name ~= name and p[param.name] or trace.wrap(graph:param(param.index))
+      return p[name]
+    end,
+  })
+end
+
+--- Calls `fn(p, micro_batch)` to build the graph. Returns the id of its first result, and its second.
+---@param what string names `fn`
+---@param context { model: moonshard.Model, graph: any, micro_batch: any, positions?: moonshard.Tensor }
+---@param fn function
+---@return integer
+---@return any
+function trace.run(what, context, fn)
+  if current then check.refuse "a model cannot be run from inside a model's loss or forward" end
+  current = { model = context.model, graph = context.graph, micro_batch = context.micro_batch, positions = context.positions, constants = {} }
+  local _ <close> = setmetatable({}, { __close = function() current = nil end })
+  if context.positions then context.graph:use_caches(trace.id(what, context.positions)) end
+  local result, second = fn(parameters(context.model, context.graph), context.micro_batch)
+  check.value("the result of the model's " .. what, result, "value|tensor")
+  return trace.id(what, result), second
+end
+
+--- Calls `fn(...)` with the parameters of a unit gathered, and returns its results. The unit is also what `recompute`
+--- runs again. Units do not nest. For use inside a model's `loss` or `forward`.
+---@param name string
+---@param fn function
+---@param ... any
+---@return any ...
+function trace.unit(name, fn, ...)
+  local now = trace.current "ms.unit"
+  check.value("ms.unit: the function", fn, "function")
+  if not now.model.units[name] then
+    local nearest = check.nearest(name, check.sorted_keys(now.model.units))
+    check.refuse("ms.unit: no parameter is in the unit %s.%s", check.show(name), nearest and " Did you mean " .. nearest .. "?" or "")
+  end
+  now.graph:enter(now.model.units[name])
+  local _ <close> = setmetatable({}, { __close = function() now.graph:leave() end })
+  return fn(...)
+end
+
+return trace

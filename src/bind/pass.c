@@ -1,0 +1,85 @@
+/* native.pass: running traced graphs, as a batch or as steps of generation. */
+#include "graph/pass.h"
+#include "bind/training.h"
+#include "graph/generation.h"
+
+#define GENERATION "moonshard.generation"
+
+/* batch(model, a graph for each round, micro_batch_count, backward) -> the weighted sum of losses, the sum of weights
+ */
+static int pass_batch(lua_State *L) {
+    ms_model *model = ms_bind_check_model(L, 1);
+    ms_batch batch = {.micro_batch_count = 1 + ms_bind_check_ordinal(L, 3, INT32_MAX), .backward = lua_toboolean(L, 4)};
+    int64_t rounds = ms_divide_up(batch.micro_batch_count, model->mesh.degree[MS_DATA]);
+    batch.graphs = lua_newuserdatauv(L, (size_t)rounds * sizeof(ms_graph *), 0);
+    for (int64_t i = 0; i < rounds; i++, lua_pop(L, 1)) {
+        lua_geti(L, 2, i + 1);
+        batch.graphs[i] = ms_bind_check_graph(L, -1);
+        luaL_argcheck(L, batch.graphs[i]->root != MS_NO_VALUE && batch.graphs[i]->model == model, 2,
+                      "not this model's losses");
+    }
+    ms_batch_result result;
+    ms_error error;
+    bool ok = ms_run_batch(model, &batch, &result, &error);
+    if (!ok && result.started) ms_bind_abort(L, &error);
+    ms_bind_check(L, ok, &error);
+    lua_pushnumber(L, result.weighted_loss);
+    lua_pushnumber(L, result.weight);
+    return 2;
+}
+
+static int generation_close(lua_State *L) {
+    ms_generation_end(luaL_checkudata(L, 1, GENERATION));
+    return 0;
+}
+
+static ms_generation *check_generation(lua_State *L) {
+    ms_generation *generation = luaL_checkudata(L, 1, GENERATION);
+    luaL_argcheck(L, generation->pass.model, 1, "is closed");
+    return generation;
+}
+
+static int pass_generation(lua_State *L) {
+    ms_model *model = ms_bind_check_model(L, 1);
+    ms_generation *generation = ms_bind_push_object(L, GENERATION, sizeof *generation);
+    lua_pushvalue(L, 1);
+    lua_setiuservalue(L, -2, 1);
+    if (!ms_generation_begin(generation, model)) ms_bind_abort(L, &generation->error);
+    return 1;
+}
+
+static int generation_reset(lua_State *L) {
+    ms_generation_reset(check_generation(L), 1 + ms_bind_check_ordinal(L, 2, INT32_MAX));
+    return 0;
+}
+
+/* generation:step(graph, temperature, top_p, a uniform number for each row) -> tokens, logprobs */
+static int generation_step(lua_State *L) {
+    ms_generation *generation = check_generation(L);
+    ms_graph *graph = ms_bind_check_graph(L, 2);
+    int64_t rows = graph->root == MS_NO_VALUE ? 0 : graph->values[graph->root].rows;
+    ms_draw *draws = lua_newuserdatauv(L, (size_t)rows * sizeof *draws, 0);
+    for (int64_t i = 0; i < rows; i++, lua_pop(L, 1)) {
+        lua_geti(L, 5, i + 1);
+        draws[i] = (ms_draw){
+            .temperature = luaL_checknumber(L, 3), .top_p = luaL_checknumber(L, 4), .uniform = luaL_checknumber(L, -1)};
+    }
+    if (!ms_generation_step(generation, graph, draws)) ms_bind_abort(L, &generation->error);
+    lua_newtable(L);
+    lua_newtable(L);
+    for (int64_t i = 0; i < rows; i++) {
+        lua_pushinteger(L, draws[i].token);
+        lua_rawseti(L, -3, i + 1);
+        lua_pushnumber(L, draws[i].logprob);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 2;
+}
+
+int ms_bind_open_pass(lua_State *L) {
+    static const luaL_Reg methods[] = {{"reset", generation_reset}, {"step", generation_step}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {{"batch", pass_batch}, {"generation", pass_generation}, {NULL, NULL}};
+    ms_bind_type(L, GENERATION, methods, generation_close);
+    luaL_newlib(L, functions);
+    return 1;
+}

@@ -1,0 +1,135 @@
+/* The tape. A recipe's loss is traced into a graph on shapes alone, where every mistake can still be refused; C then
+ * runs it, knowing each value's last use. Values are named by index. Each builder gives a new value or an error.
+ *
+ * Under a tensor degree above 1 a value's last dimension may be cut over the tensor axis. Cuts follow from the splits
+ * of the parameters, and the builders add the sums over that axis that they imply. Sizes given to builders are whole.
+ */
+#ifndef MS_GRAPH_GRAPH_H
+#define MS_GRAPH_GRAPH_H
+
+#include "state/model.h"
+
+enum { MS_NO_VALUE = -1, MS_MAX_JOINED = 8, MS_MAX_INPUTS = 1 + 2 * MS_MAX_JOINED };
+
+typedef struct {
+    bool split;
+    int64_t first, whole; /* this rank's first column, and the columns of all ranks */
+} ms_cut;
+
+typedef struct ms_block ms_block;
+
+typedef struct {
+    ms_dtype dtype;
+    ms_shape shape;        /* this rank's */
+    int64_t rows, columns; /* columns: the last dimension */
+    ms_cut cut;
+    int param, producer, shared; /* each may be -1; `shared` is this value as an input of split ones */
+    const void *constant;        /* in host memory that outlives the graph */
+    bool needs_gradient;
+    /* While the graph runs: */
+    int holds;
+    ms_block *data, *gradient;
+} ms_value;
+
+typedef struct ms_op ms_op;
+
+typedef struct {
+    const ms_op *op;
+    int inputs[MS_MAX_INPUTS], input_count, output;
+    union {
+        struct {
+            int unit, partner, replay_end;
+        } scope; /* partner: the node at the scope's other end */
+        struct {
+            ms_map_function function;
+            float p, q;
+            bool halves;
+        } map;
+        struct {
+            int weight_count;
+            bool transposed;
+        } linear;
+        struct {
+            float epsilon;
+            bool centred;
+        } norm;
+        struct {
+            int64_t heads, kv_heads, head_size;
+            float scale;
+            bool causal;
+            int cache;
+        } attention; /* rope too */
+        struct {
+            ms_cut cut;
+            float divisor;
+        } vocabulary;  /* embeddings and log-probabilities */
+        float divisor; /* sum */
+    };
+    float dropout;
+    uint64_t key;
+    bool live;
+    bool deferred; /* its forward work is done by the next node, or by its own backward */
+    ms_block *saved;
+} ms_node;
+
+typedef struct {
+    ms_model *model;
+    bool gradients;             /* whether backward will run; without it there is no dropout */
+    uint64_t key, first_sample; /* what random draws depend on */
+    int cached_positions;       /* in generation, the value that holds the tokens' positions */
+    ms_value *values;
+    ms_node *nodes;
+    int value_count, node_count, draw_count, cache_count;
+    int scope; /* the node that opened the present unit, or -1 */
+    int root;
+    double weight;
+} ms_graph;
+
+void ms_graph_begin(ms_graph *graph, ms_model *model, bool gradients, uint64_t key, uint64_t first_sample);
+/* Repeatable. */
+void ms_graph_close(ms_graph *graph);
+/* Ends tracing with a loss of one element, and its weight. */
+bool ms_graph_set_loss(ms_graph *graph, int loss, double weight, ms_error *error);
+/* Ends tracing for generation. Without `logits`, only the caches are filled. */
+void ms_graph_set_logits(ms_graph *graph, int logits);
+
+/* The shape as a recipe sees it: over the whole tensor axis. */
+ms_shape ms_graph_shape(const ms_graph *graph, int value);
+/* The index of the first id that is neither below `limit` nor, if `masks`, -100; or -1. */
+int64_t ms_find_bad_id(const int32_t *ids, int64_t count, int64_t limit, bool masks);
+
+int ms_graph_param(ms_graph *graph, int param);
+/* fp32, bf16 or int32. */
+int ms_graph_constant(ms_graph *graph, ms_dtype dtype, const ms_shape *shape, const void *data);
+bool ms_graph_enter(ms_graph *graph, int unit, ms_error *error);
+void ms_graph_leave(ms_graph *graph);
+
+/* Outputs side by side. `biases` may be NULL. */
+bool ms_graph_linear(ms_graph *graph, int x, const int *weights, const int *biases, int count, bool transposed,
+                     int *out, ms_error *error);
+bool ms_graph_embedding(ms_graph *graph, int table, int ids, int *out, ms_error *error);
+/* Over each group of columns as wide as the weight. */
+bool ms_graph_norm(ms_graph *graph, int x, int weight, int bias, float epsilon, bool centred, int *out,
+                   ms_error *error);
+/* `table` is a constant [positions, head size]. With `heads` 0, all are rotated. */
+bool ms_graph_rope(ms_graph *graph, int x, int positions, int table, int64_t heads, int *out, ms_error *error);
+
+typedef struct {
+    int64_t heads, kv_heads;
+    float scale, dropout; /* a scale of 0 means 1 / sqrt(head size) */
+    bool causal;
+} ms_attention_options;
+
+/* q, k and v, or one value with the three side by side. */
+bool ms_graph_attention(ms_graph *graph, const int *inputs, int count, const ms_attention_options *options, int *out,
+                        ms_error *error);
+/* Of two inputs, one may have only the last dimensions of the other. SWIGLU on one input takes its halves. */
+bool ms_graph_map(ms_graph *graph, ms_map_function function, int a, int b, float p, float q, int *out, ms_error *error);
+bool ms_graph_cast(ms_graph *graph, int x, ms_dtype dtype, int *out, ms_error *error);
+bool ms_graph_concat(ms_graph *graph, const int *inputs, int count, int *out, ms_error *error);
+bool ms_graph_dropout(ms_graph *graph, int x, float probability, int *out, ms_error *error);
+bool ms_graph_sum(ms_graph *graph, int x, float divisor, int *out, ms_error *error);
+/* The targets' log-probabilities; or, with a divisor other than 0, their sum divided by it. */
+bool ms_graph_logprobs(ms_graph *graph, int logits, int targets, float divisor, int *out, ms_error *error);
+
+#endif

@@ -1,0 +1,249 @@
+/* The two ends of a language model, whose vocabulary may be split unevenly over the tensor axis.
+ * embedding: table [vocabulary, width], ids [...] -> [..., width].
+ * logprobs: logits [..., vocabulary], targets [...] -> fp32 [...], or their sum. */
+#include "graph/op.h"
+
+#include <stdlib.h>
+
+static ms_embedding_args embedding_frame(const ms_pass *pass, const ms_node *node) {
+    const ms_value *table = ms_value_of(pass, node->inputs[0]);
+    return (ms_embedding_args){.dtype = table->dtype,
+                               .count = ms_value_of(pass, node->output)->rows,
+                               .columns = table->columns,
+                               .first_row = node->vocabulary.cut.first,
+                               .table_rows = table->rows,
+                               .ids = ms_data(pass, node->inputs[1])};
+}
+
+static void embedding_forward(ms_pass *pass, ms_node *node) {
+    ms_embedding_args call = embedding_frame(pass, node);
+    call.table = ms_data(pass, node->inputs[0]);
+    call.values = ms_new_output(pass, node);
+    MS_LAUNCH(pass, embedding, &call);
+}
+
+static int compare_by_id(const void *a, const void *b, void *ids) {
+    int32_t first = *(const int32_t *)a, second = *(const int32_t *)b;
+    int32_t difference = ((int32_t *)ids)[first] - ((int32_t *)ids)[second];
+    return difference ? difference : first - second;
+}
+
+static void embedding_backward(ms_pass *pass, ms_node *node) {
+    ms_embedding_args call = embedding_frame(pass, node);
+    int32_t *order = ms_allocate((size_t)call.count, sizeof *order);
+    for (int32_t i = 0; i < call.count; i++) order[i] = i;
+    qsort_r(order, (size_t)call.count, sizeof *order, compare_by_id,
+            (void *)ms_value_of(pass, node->inputs[1])->constant);
+    ms_block *uploaded = ms_block_new(pass, (size_t)call.count * sizeof *order);
+    MS_LAUNCH(pass, copy, MS_COMPUTE, uploaded->buffer.data, order, (size_t)call.count * sizeof *order);
+    free(order);
+    bool accumulate;
+    call.order = uploaded->buffer.data;
+    call.values = ms_output_gradient(pass, node);
+    call.table = ms_gradient_target(pass, node->inputs[0], &accumulate);
+    if (!accumulate) MS_LAUNCH(pass, zero, MS_COMPUTE, call.table, ms_value_bytes(ms_value_of(pass, node->inputs[0])));
+    MS_LAUNCH(pass, embedding_backward, &call);
+    ms_block_drop(pass, &uploaded);
+}
+
+static unsigned embedding_saves(const ms_graph *graph, const ms_node *node) {
+    (void)graph, (void)node;
+    return 1U << 1;
+}
+
+bool ms_graph_embedding(ms_graph *graph, int table, int ids, int *out, ms_error *error) {
+    static const ms_op op = {embedding_forward, embedding_backward, embedding_saves, false};
+    if (!ms_graph_check_float(graph, "embedding", table, true, error)) return false;
+    ms_value weights = graph->values[table];
+    ms_cut rows = ms_graph_row_cut(graph, table);
+    ms_shape shape = graph->values[ids].shape;
+    if (weights.shape.dims != 2 || shape.dims == MS_MAX_DIMS || ms_shape_count(&shape) > INT32_MAX)
+        return ms_fail(error, "ops.embedding takes a table [rows, width] and then fewer than 2^31 ids");
+    if (!ms_graph_check_ids(graph, "embedding", ids, rows.whole, false, error)) return false;
+    shape.size[shape.dims++] = weights.columns;
+    ms_node node = {.op = &op, .inputs = {table, ids}, .input_count = 2, .vocabulary.cut = rows};
+    *out = ms_graph_add(graph, node, weights.dtype, shape, weights.cut);
+    if (rows.split) *out = ms_graph_reduce(graph, *out);
+    return true;
+}
+
+/* The node's inputs are logits and targets; or, when fused with the linear layer before it, x, targets and the weight.
+ * Fused, it forms the logits a chunk of rows at a time and never keeps them: backward forms them again. */
+enum { SOURCE, TARGETS, WEIGHT };
+#define CHUNK_BYTES ((int64_t)512 << 20)
+
+typedef struct {
+    ms_pass *pass;
+    const ms_node *node;
+    const ms_value *source, *weight; /* weight is NULL unless fused */
+    int64_t columns, padded;
+    bool backward;
+    float *logprobs;
+} head;
+
+static void product_gradients(const head *head, ms_range rows, ms_matrix logits, void *x_gradient, bool accumulate_x) {
+    ms_pass *pass = head->pass;
+    const ms_value *x = head->source;
+    int weight = head->node->inputs[WEIGHT];
+    if (x_gradient)
+        MS_LAUNCH(pass, matmul,
+                  &(ms_matmul_args){.m = rows.count,
+                                    .n = x->columns,
+                                    .k = head->padded,
+                                    .a = logits,
+                                    .b = ms_matrix_like(head->weight, ms_data(pass, weight)),
+                                    .c = ms_matrix_at(x_gradient, x->dtype, x->columns, rows.first * x->columns),
+                                    .accumulate = accumulate_x});
+    bool accumulate;
+    void *target = ms_gradient_target(pass, weight, &accumulate);
+    if (target)
+        MS_LAUNCH(pass, matmul,
+                  &(ms_matmul_args){.m = head->padded,
+                                    .n = x->columns,
+                                    .k = rows.count,
+                                    .a = logits,
+                                    .b = ms_matrix_at(ms_data(pass, head->node->inputs[SOURCE]), x->dtype, x->columns,
+                                                      rows.first * x->columns),
+                                    .c = ms_matrix_like(head->weight, target),
+                                    .transpose_a = true,
+                                    .accumulate = accumulate});
+}
+
+/* Writes the rows' log-probabilities and, in backward, turns their logits into the logits' gradient. */
+static void score(const head *head, ms_range rows, ms_matrix logits) {
+    ms_pass *pass = head->pass;
+    const ms_node *node = head->node;
+    bool split = node->vocabulary.cut.split, summed = node->vocabulary.divisor != 0;
+    int64_t parts = split ? pass->model->mesh.degree[MS_TENSOR] : 1,
+            own = split ? pass->model->mesh.index[MS_TENSOR] : 0;
+    size_t part_bytes = 3 * (size_t)rows.count * sizeof(float);
+    ms_block *statistics = ms_block_new(pass, (size_t)parts * part_bytes),
+             *log_sums = ms_block_new(pass, (size_t)rows.count * sizeof(float));
+    ms_logit_args call = {.rows = rows.count,
+                          .columns = head->columns,
+                          .first_column = node->vocabulary.cut.first,
+                          .parts = parts,
+                          .logits = logits,
+                          .targets = ms_matrix_at(ms_data(pass, node->inputs[TARGETS]), MS_INT32, 0, rows.first).data,
+                          .statistics = ms_matrix_at(statistics->buffer.data, MS_FP32, 0, 3 * rows.count * own).data,
+                          .log_sums = log_sums->buffer.data,
+                          .logprobs = ms_matrix_at(head->logprobs, MS_FP32, 0, rows.first).data};
+    MS_LAUNCH(pass, logit_statistics, &call);
+    call.statistics = statistics->buffer.data;
+    if (split) ms_tensor_gather(pass, call.statistics, part_bytes, (size_t)parts * part_bytes);
+    MS_LAUNCH(pass, logit_combine, &call);
+    if (head->backward) {
+        call.upstream = ms_matrix_at(ms_output_gradient(pass, node), MS_FP32, 0, summed ? 0 : rows.first).data;
+        call.upstream_stride = !summed;
+        call.divisor = summed ? node->vocabulary.divisor : 1;
+        MS_LAUNCH(pass, logit_gradient, &call);
+    }
+    ms_block_drop(pass, &statistics);
+    ms_block_drop(pass, &log_sums);
+}
+
+static void score_fused(head *head) {
+    ms_pass *pass = head->pass;
+    const ms_value *x = head->source;
+    int64_t row_bytes = ms_max(head->padded, 1) * (int64_t)ms_dtype_size(x->dtype);
+    /* Chunks follow the whole vocabulary, so that tensor ranks with uneven parts take the same ones. */
+    int64_t nominal_bytes =
+        head->node->vocabulary.cut.whole / pass->model->mesh.degree[MS_TENSOR] * (int64_t)ms_dtype_size(x->dtype);
+    int64_t chunks = ms_max(1, ms_min(x->rows, ms_divide_up(x->rows * nominal_bytes, CHUNK_BYTES)));
+    ms_block *block = ms_block_new(pass, (size_t)(ms_divide_up(x->rows, chunks) * row_bytes));
+    ms_matrix logits = {block->buffer.data, x->dtype, head->padded};
+    bool accumulate = false;
+    void *x_gradient = head->backward ? ms_gradient_target(pass, head->node->inputs[SOURCE], &accumulate) : NULL;
+    for (int64_t chunk = 0; chunk < chunks; chunk++) {
+        ms_range rows = ms_chunk_range(x->rows, chunks, chunk);
+        MS_LAUNCH(pass, matmul,
+                  &(ms_matmul_args){.m = rows.count,
+                                    .n = head->padded,
+                                    .k = x->columns,
+                                    .a = ms_matrix_at(ms_data(pass, head->node->inputs[SOURCE]), x->dtype, x->columns,
+                                                      rows.first * x->columns),
+                                    .b = ms_matrix_like(head->weight, ms_data(pass, head->node->inputs[WEIGHT])),
+                                    .c = logits,
+                                    .transpose_b = true});
+        score(head, rows, logits);
+        if (head->backward) product_gradients(head, rows, logits, x_gradient, accumulate);
+    }
+    ms_block_drop(pass, &block);
+}
+
+static void run_head(ms_pass *pass, const ms_node *node, bool backward) {
+    head head = {.pass = pass, .node = node, .source = ms_value_of(pass, node->inputs[SOURCE]), .backward = backward};
+    ms_block *logprobs = ms_block_new(pass, (size_t)head.source->rows * sizeof(float));
+    head.logprobs = logprobs->buffer.data;
+    if (node->input_count > WEIGHT) {
+        head.weight = ms_value_of(pass, node->inputs[WEIGHT]);
+        head.columns = head.weight->rows;
+        head.padded = head.weight->param >= 0 ? pass->model->params[head.weight->param].padded_rows : head.columns;
+        score_fused(&head);
+    } else {
+        head.columns = head.source->columns;
+        ms_block *logits = ms_data_block(pass, node->inputs[SOURCE]);
+        if (backward) logits = ms_block_own(pass, logits);
+        score(&head, (ms_range){0, head.source->rows}, ms_matrix_like(head.source, logits->buffer.data));
+        if (backward)
+            ms_contribute(pass, node->inputs[SOURCE], logits);
+        else
+            ms_block_drop(pass, &logits);
+    }
+    if (!backward || node->deferred) {
+        ms_value *output = ms_value_of(pass, node->output);
+        ms_block_drop(pass, &output->data);
+        if (node->vocabulary.divisor == 0)
+            output->data = ms_block_share(logprobs);
+        else
+            ms_new_output(pass, node);
+        if (output->data != logprobs)
+            MS_LAUNCH(pass, sum,
+                      &(ms_sum_args){MS_FP32, head.source->rows, output->data->buffer.data, head.logprobs,
+                                     node->vocabulary.divisor});
+    }
+    ms_block_drop(pass, &logprobs);
+}
+
+static void logprobs_forward(ms_pass *pass, ms_node *node) {
+    if (node->deferred)
+        ms_new_output(pass, node);
+    else
+        run_head(pass, node, false);
+}
+
+static void logprobs_backward(ms_pass *pass, ms_node *node) { run_head(pass, node, true); }
+
+const ms_op ms_logprobs_op = {logprobs_forward, logprobs_backward, ms_saves_inputs, false};
+
+/* The fused node takes the linear layer's place, which is inside the unit that holds the weight. */
+void ms_fuse_logits(ms_graph *graph, ms_node *logprobs) {
+    ms_value *logits = &graph->values[logprobs->inputs[SOURCE]];
+    ms_node *linear = logits->producer >= 0 ? &graph->nodes[logits->producer] : NULL;
+    if (!linear || linear->op != &ms_linear_op || linear->input_count != 2 || linear->linear.transposed ||
+        logits->holds != 1)
+        return;
+    ms_node fused = *logprobs;
+    fused.inputs[SOURCE] = linear->inputs[0];
+    fused.inputs[WEIGHT] = linear->inputs[1];
+    fused.input_count = 3;
+    graph->values[fused.output].producer = logits->producer;
+    *linear = fused;
+    logprobs->live = false;
+}
+
+bool ms_graph_logprobs(ms_graph *graph, int logits, int targets, float divisor, int *out, ms_error *error) {
+    const char *name = divisor != 0 ? "cross_entropy" : "token_logprobs";
+    if (!ms_graph_check_float(graph, name, logits, false, error)) return false;
+    ms_cut cut = graph->values[logits].cut;
+    ms_shape whole = ms_graph_shape(graph, logits), shape = whole;
+    shape.dims--;
+    if (!ms_shape_equal(&shape, &graph->values[targets].shape))
+        return ms_fail(error,
+                       "ops.%s: logits of the shape %s need one target for each row, and the targets have the shape %s",
+                       name, ms_shape_format(&whole).text, ms_shape_format(&graph->values[targets].shape).text);
+    if (!ms_graph_check_ids(graph, name, targets, cut.whole, true, error)) return false;
+    ms_node node = {.op = &ms_logprobs_op, .inputs = {logits, targets}, .input_count = 2, .vocabulary = {cut, divisor}};
+    *out = ms_graph_add(graph, node, MS_FP32, divisor != 0 ? (ms_shape){0} : shape, (ms_cut){0});
+    return true;
+}

@@ -1,0 +1,23 @@
+/* Runs a batch. Micro-batch k goes to data-parallel rank k mod W, in round k / W. */
+#ifndef MS_GRAPH_PASS_H
+#define MS_GRAPH_PASS_H
+
+#include "graph/graph.h"
+
+typedef struct {
+    /* A traced graph for each round. In a last round without a micro-batch for this rank it is any micro-batch's, and
+     * only gives the order of the units. */
+    ms_graph **graphs;
+    int64_t micro_batch_count;
+    bool backward;
+} ms_batch;
+
+typedef struct {
+    double weighted_loss, weight; /* sums, in the order of the micro-batches */
+    bool started;                 /* a failure after the start is this rank's alone, and leaves the others waiting */
+} ms_batch_result;
+
+/* Collective. */
+bool ms_run_batch(ms_model *model, const ms_batch *batch, ms_batch_result *result, ms_error *error);
+
+#endif
