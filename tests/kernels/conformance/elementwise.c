@@ -87,15 +87,17 @@ static void map_case(ms_map_function function, shape size, bool in_place) {
 
     for (piece p = {0}; next_piece(&p, size.columns);) {
         ms_map_args args = {function, size.rows, p.count, .p = constant_p, .q = constant_q};
-        for (int i = 0; i < functions[function].inputs; i++) args.in[i] = matrix_at(in[i], p.start, strides[i]);
-        for (int i = 0; i < functions[function].outputs; i++) args.out[i] = matrix_at(out[i], p.start, size.stride);
+        for (int i = 0; i < 3 && i < functions[function].inputs; i++)
+            args.in[i] = matrix_at(in[i], p.start, strides[i]);
+        for (int i = 0; i < 2 && i < functions[function].outputs; i++)
+            args.out[i] = matrix_at(out[i], p.start, size.stride);
         suite.backend->map(suite.backend, &args);
     }
     for (int64_t row = 0; row < size.rows; row++) {
         for (int64_t column = 0; column < size.columns; column++) {
             double values[3] = {0};
             for (int i = 0; i < 3; i++) values[i] = in[i].value[row * strides[i] + column];
-            for (int i = 0; i < functions[function].outputs; i++) {
+            for (int i = 0; i < 2 && i < functions[function].outputs; i++) {
                 out[i].value[row * size.stride + column] = specified(function, i, values);
             }
         }
