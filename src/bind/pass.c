@@ -28,6 +28,19 @@ static int pass_batch(lua_State *L) {
     return 2;
 }
 
+/* result(graph, value) -> the tensor that running the graph fills with the value. Ends tracing. */
+static int pass_result(lua_State *L) {
+    ms_graph *graph = ms_bind_check_graph(L, 1);
+    int value = ms_bind_check_ordinal(L, 2, graph->value_count);
+    luaL_argcheck(L, graph->values[value].producer >= 0, 2, "no result");
+    if (graph->values[value].cut.split)
+        ms_bind_raise(L, "model:compute: the result is split over the tensor axis, as logits are. Return what is "
+                         "whole on each rank, such as ops.token_logprobs of them.");
+    graph->result = ms_bind_push_tensor(L, graph->values[value].dtype, &graph->values[value].shape)->data;
+    ms_graph_set_logits(graph, value);
+    return 1;
+}
+
 static int generation_close(lua_State *L) {
     ms_generation_end(luaL_checkudata(L, 1, GENERATION));
     return 0;
@@ -78,7 +91,8 @@ static int generation_step(lua_State *L) {
 
 int ms_bind_open_pass(lua_State *L) {
     static const luaL_Reg methods[] = {{"reset", generation_reset}, {"step", generation_step}, {NULL, NULL}};
-    static const luaL_Reg functions[] = {{"batch", pass_batch}, {"generation", pass_generation}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"batch", pass_batch}, {"result", pass_result}, {"generation", pass_generation}, {NULL, NULL}};
     ms_bind_type(L, GENERATION, methods, generation_close);
     luaL_newlib(L, functions);
     return 1;

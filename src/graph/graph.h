@@ -83,6 +83,7 @@ typedef struct {
     int scope; /* the node that opened the present unit, or -1 */
     int root;
     double weight;
+    void *result; /* host memory for the root's elements, where it is no loss */
 } ms_graph;
 
 void ms_graph_begin(ms_graph *graph, ms_model *model, bool gradients, uint64_t key, uint64_t first_sample);

@@ -170,7 +170,8 @@ static void run_round(ms_pass *pass, ms_graph *graph, int active, float *loss) {
     bool late = graph->nodes[graph->values[graph->root].producer].deferred;
     if (graph->gradients && late && !pass->failed) run_backward(&walk);
     if (!walk.idle && !pass->failed) {
-        MS_LAUNCH(pass, copy, MS_COMPUTE, loss, ms_data(pass, graph->root), sizeof *loss);
+        MS_LAUNCH(pass, copy, MS_COMPUTE, graph->result ? graph->result : loss, ms_data(pass, graph->root),
+                  ms_value_bytes(&graph->values[graph->root]));
         release(pass, graph->root);
     }
     if (graph->gradients && !late && !pass->failed) run_backward(&walk);

@@ -28,15 +28,14 @@ local function close_all(graphs)
   for _, graph in ipairs(graphs) do graph:close() end
 end
 
---- Collective, inside a call that was entered.
 ---@param call string
 ---@param model moonshard.Model
 ---@param batch any
----@param loss function
 ---@param backward boolean
+---@param build fun(graph: any, k: integer) traces micro-batch k
 ---@return number weighted_loss
 ---@return number weight
-function batches.run(call, model, batch, loss, backward)
+local function run_graphs(call, model, batch, backward, build)
   local mesh = model.mesh
   local graphs <close> = setmetatable({}, { __close = close_all })
   mesh:together(function()
@@ -49,11 +48,49 @@ function batches.run(call, model, batch, loss, backward)
       local k = math.min(first + mesh.index // mesh.shape.tensor, #batch)
       local graph = native.graph.new(model.native, backward, draws(k))
       graphs[#graphs + 1] = graph
-      local result, weight = trace.run("loss", { model = model, graph = graph, micro_batch = batch[k] }, loss)
-      graph:set_loss(result, check.value("the weight that the model's loss returns", weight, "nonnegative?") or 1)
+      build(graph, k)
     end
   end)
   return native.pass.batch(model.native, graphs, #batch, backward)
+end
+
+--- Collective, inside a call that was entered.
+---@param call string
+---@param model moonshard.Model
+---@param batch any
+---@param loss function
+---@param backward boolean
+---@return number weighted_loss
+---@return number weight
+function batches.run(call, model, batch, loss, backward)
+  return run_graphs(call, model, batch, backward, function(graph, k)
+    local result, weight = trace.run("loss", { model = model, graph = graph, micro_batch = batch[k] }, loss)
+    graph:set_loss(result, check.value("the weight that the model's loss returns", weight, "nonnegative?") or 1)
+  end)
+end
+
+--- What `fn` gives for each micro-batch, in fp32. Collective, inside a call that was entered.
+---@param call string
+---@param model moonshard.Model
+---@param batch any
+---@param fn function
+---@return moonshard.Tensor[]
+function batches.compute(call, model, batch, fn)
+  local mesh, own, results = model.mesh, {}, {}
+  local function copy_of(p, micro_batch)
+    local result = trace.id(call .. ": the function's result", (fn(p, micro_batch)))
+    return require("moonshard.ops").scale(trace.wrap(trace.current(call).graph:cast(result, "fp32")), 1)
+  end
+  run_graphs(call, model, batch, false, function(graph, k)
+    local context = { model = model, graph = graph, micro_batch = batch[k] }
+    own[k] = native.pass.result(graph, (trace.run("function", context, copy_of)))
+  end)
+  local by_rank, ranks = mesh:collect(own), mesh.size // mesh.shape.tensor
+  for k = 1, #batch do
+    -- Under `moonshard check` one rank stands for all, and has traced only its own share.
+    results[k] = by_rank[(k - 1) % ranks * mesh.shape.tensor + 1][k] or results[k - 1]
+  end
+  return results
 end
 
 return batches

@@ -117,6 +117,20 @@ function Model:loss(batch, options)
   return loss / weight
 end
 
+--- Runs `fn(p, micro_batch)` as a loss is run, without gradients or dropout, and returns its result for each
+--- micro-batch as an fp32 tensor, on every rank. For logits, log-probabilities or hidden states. Collective.
+---@param batch table[]
+---@param fn? function the definition's `forward` if omitted
+---@return moonshard.Tensor[]
+function Model:compute(batch, fn)
+  local call = "model:compute"
+  self:enter(call, type(batch) == "table" and #batch or nil)
+  fn = check.value(call .. ": the function", fn or self.definition.forward, "function")
+  self:require_values(call)
+  residency.need(self)
+  return batches.compute(call, self, batch, fn)
+end
+
 --- The loss over one pass through the data, whose position stays as it is. Collective.
 ---@param data any from `ms.data`
 ---@param options? { batches?: integer, loss?: function } stops after so many batches
