@@ -209,6 +209,6 @@ describe("the native format", function()
     for i, tensor in ipairs(source:tensors()) do
       bytes[i] = source:get(tensor.name, tensor.slot):bytes()
     end
-    assert.same({ 4, "HASH" }, { #bytes, native.host.hash(table.concat(bytes)) })
+    assert.same({ 4, "387a6924e0b218fa" }, { #bytes, native.host.hash(table.concat(bytes)) })
   end)
 end)
