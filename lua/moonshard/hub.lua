@@ -273,6 +273,12 @@ function hub.fetch(address, what)
   return ("%s/snapshots/%s"):format(model.folder, parse(address).commit)
 end
 
+--- Whether `fetch` would find it in the cache. Local.
+---@param address string
+---@param what "weights"|"config"|"tokenizer"
+---@return boolean
+function hub.has(address, what) return (survey(parse(address), WANTED[what])) end
+
 --- The model's `owner/name` if the path is an `hf://` address or a folder that `fetch` returns. Local.
 ---@param path string
 ---@return string?

@@ -28,7 +28,7 @@ local write = require "moonshard.store.write"
 ---@field id string tells this run's checkpoints from others in the folder
 ---@field pending? moonshard.PendingSave
 ---@field frozen? moonshard.FrozenFiles
----@field simulated? boolean under `moonshard check`, where a run finds no checkpoint and touches no file
+---@field simulated? boolean under `moonshard check`, where a run writes no file
 ---@field owners table<string, string>
 ---@field unsettled? { step: integer, line: string? } where the run starts from, until it first writes
 ---@field metrics moonshard.Metrics this and the rest on the first rank only
@@ -124,7 +124,8 @@ function Run:resume(options)
   options = check.options("run:resume", options, { allow = "string|table?" })
   local allowed = settings.allowed("run:resume", options.allow)
   saver.finish(self)
-  return not self.simulated and restore.newest(self, allowed)
+  if self.simulated and not native.file.stat(self.dir) then return false end
+  return restore.newest(self, allowed)
 end
 
 --- Replaces weights, optimizer state, step, data position and `extra` with a source's, or refuses with nothing changed.

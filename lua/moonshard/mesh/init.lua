@@ -210,8 +210,9 @@ end
 ---@param wanted "auto"|"cpu"|"cuda"
 local function attach(mesh, wanted)
   local simulated = native.world.info().simulated
+  if wanted == "auto" and simulated then wanted = meshes.auto end
   if wanted == "auto" then wanted = check.value("MOONSHARD_DEVICE", os.getenv "MOONSHARD_DEVICE", { "cpu", "cuda" }) end
-  if not wanted and not simulated then
+  if not wanted then
     local opened, why = native.mesh.open_device "cuda"
     if mesh.native:count(opened) > 0 then wanted = "cuda" else mesh.fallback = why end
   end
@@ -234,6 +235,15 @@ local world
 function meshes.world()
   world = world or build { shard = -1 }
   return world
+end
+
+--- Makes this lone process stand for one rank of a job, on shapes alone.
+---@param size integer
+---@param rank integer
+---@param device? string what `auto` becomes; as on this machine if omitted
+function meshes.simulate(size, rank, device)
+  meshes.auto, world = device or meshes.new().device, nil
+  native.world.simulate(size, rank)
 end
 
 --- The ranks of two meshes as one, without a device. Collective over both.

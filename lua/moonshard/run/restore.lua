@@ -110,7 +110,7 @@ function restore.newest(run, allowed)
     local done, problem = pcall(function() restore.from(run, open(run, path), { allowed = allowed }, "resume") end)
     if done then
       mesh:on_first(function()
-        for i, bad in ipairs(damaged) do
+        for i, bad in ipairs(run.simulated and {} or damaged) do
           local text = ("WARNING: %s\n  That checkpoint is kept as %s, and the run goes on from %s."):format(
             reasons[i],
             folder.set_aside(bad, "damaged"),

@@ -1,0 +1,75 @@
+local harness = require "support.harness"
+local jobs = require "support.jobs"
+local native = require "moonshard.native"
+
+local function finetune(from, out, ...)
+  return { "--from", from, "--data", harness.samples .. "/tokens.npy", "--out", out, "--seq", 16, "--steps", 500, ... }
+end
+
+local function last_json(output) return native.json.decode(output:match "({[^\n]*})%s*$") end
+
+describe("moonshard check", function()
+  local llama = harness.samples .. "/llama"
+
+  it("reaches the end of a long run and writes nothing", function()
+    local folder = harness.scratch()
+    local output = jobs.succeed { "check", "finetune", "--ranks", 4, "--", finetune(llama, folder .. "/run") }
+    harness.contains(output, "exported", "rank 0 of 4", "activations", "all at once")
+    local recipe = jobs.recipe(("assert(io.open(%q, 'w')):write 'x'"):format(folder .. "/note"))
+    jobs.succeed { "check", recipe }
+    assert.same({}, native.file.list(folder))
+  end)
+
+  it("finds option, mesh, name and shape errors", function()
+    local function fails(words, ...) jobs.fail({ "check", "finetune", "--ranks", 8, "--", finetune(llama, harness.scratch(), words) }, ...) end
+    fails({ "--warmpu", 3 }, "--warmup")
+    fails({ "--replicate", 3 }, "8 ranks")
+    fails({ "--tensor", 4 }, "would: 1, 2")
+    fails({ "--no-decay", "*.bais" }, "matches no name")
+    local config = harness.read_json(llama .. "/config.json")
+    config.intermediate_size = 48
+    local folder = harness.scratch()
+    harness.write(folder .. "/config.json", native.json.encode(config))
+    fails({ "--config", folder }, "[64, 32] there, and [48, 32]")
+  end)
+
+  it("finds a resume that would be refused, and leaves the run as it was", function()
+    local out = harness.scratch() .. "/run"
+    jobs.succeed { "finetune", finetune(llama, out, "--stop-at", 2) }
+    local before = select(2, jobs.shell("ls -lR --full-time " .. jobs.quote(out)))
+    jobs.fail({ "check", "finetune", "--ranks", 3, "--", finetune(llama, out, "--batch", 16) }, "cannot resume", "batch")
+    jobs.succeed { "check", "finetune", "--ranks", 3, "--", finetune(llama, out) }
+    assert.equal(before, select(2, jobs.shell("ls -lR --full-time " .. jobs.quote(out))))
+  end)
+
+  it("gives a real run's peak memory by kind", function()
+    local recipe = jobs.recipe [[
+      local ms = require "moonshard"
+      local args = ms.args { { "samples", type = "string" }, { "tensor", default = 1 }, { "recompute", default = false } }
+      local source, mesh = ms.open(args.samples .. "/llama"), ms.mesh { shard = -1, tensor = args.tensor }
+      local model = ms.model(ms.models.from(source), { mesh = mesh, precision = "bf16", recompute = args.recompute })
+      local optimizer = ms.optim.adamw(model)
+      local data = ms.data(args.samples .. "/tokens.npy", { seq = 16, batch = 10, micro_batch = 2 })
+      model:load(source)
+      for _ = 1, 2 do
+        model:backward(data:next())
+        optimizer:step()
+      end
+      ms.print(ms.json.encode(mesh:memory().device.peak))
+    ]]
+    for _, words in ipairs { { "--samples", harness.samples }, { "--samples", harness.samples, "--tensor", 2, "--recompute" } } do
+      local real = last_json(jobs.succeed { ranks = 4, recipe, words })
+      assert.is_true(real.activations > 0)
+      assert.same(real, last_json(jobs.succeed { "check", recipe, "--ranks", 4, "--json", "--", words }).device)
+    end
+  end)
+
+  it("takes a 70B shape on 512 ranks from its config alone", function()
+    local peak = last_json(jobs.succeed {
+      "check", "finetune", "--ranks", 512, "--device", "cuda", "--json", "--", "--from", harness.root .. "/examples/llama-70b",
+      "--data", harness.samples .. "/tokens.npy", "--out", harness.scratch(), "--seq", 2048, "--batch", 512, "--micro-batch", 1, "--recompute",
+    }).device
+    assert.near(1, peak.weights * 512 / 4 / 70553706496, 0.01)
+    assert.equal(peak.weights, 2 * peak.compute_copy)
+  end)
+end)
