@@ -9,8 +9,8 @@
 
 enum {
     MS_PICKLE_MAX_BYTES = 1 << 30,
-    MS_PICKLE_MAX_VALUES = 1 << 26,
-    MS_PICKLE_MAX_DEPTH = 200, /* of a first-visit walk from the root, items in order */
+    MS_PICKLE_MAX_VALUES = 1 << 28, /* a distributed checkpoint has about 45 for each chunk */
+    MS_PICKLE_MAX_DEPTH = 200,      /* of a first-visit walk from the root, items in order */
 };
 
 typedef enum {

@@ -1,5 +1,4 @@
 --- Read a whole checkpoint, and report damage and values that are not finite.
-local matching = require "moonshard.pytorch.matching"
 local ms = require "moonshard"
 local native = require "moonshard.native"
 local report = require "moonshard.report"
@@ -10,8 +9,8 @@ local report = require "moonshard.report"
 local function problem_of(source, entry)
   local ok, count = pcall(native.transform.nonfinite, entry.reader)
   if not ok then return ("%s: %s"):format(report.name(entry), report.refusal(count)) end
-  -- Trainers keep infinities on purpose in attention masks and in scores such as the best loss so far.
-  if count == 0 or entry.kind == "other" or matching.is_buffer(entry.name, entry.dtype) then return nil end
+  -- Trainers keep infinities on purpose in scores such as the best loss so far.
+  if count == 0 or entry.kind == "other" then return nil end
   return ("%s: %d of its %d values in %s are NaN or infinite"):format(report.name(entry), count, (report.size(entry)),
     source.path)
 end

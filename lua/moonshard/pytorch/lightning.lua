@@ -10,7 +10,8 @@ local function is_trainer(root)
   return python.get(root, "pytorch-lightning_version") ~= nil and python.get(root, "state_dict") ~= nil
 end
 
---- Lightning takes its step from these counters, not from `global_step`. The place in the epoch is left as it was.
+--- Lightning takes its step from these counters, not from `global_step`. The place in the epoch moves on
+--- too in the first epoch. In a later one it is left as it was.
 ---@param root any
 ---@param old_step integer
 ---@param new_step integer
@@ -32,7 +33,9 @@ function lightning.advance(root, old_step, new_step)
     (python.get(loop, "epoch_loop.manual_optimization.optim_step_progress")),
     (python.get(loop, "epoch_loop.batch_progress")), (python.get(loop, "epoch_loop.scheduler_progress")),
   } do
-    move((python.get(progress, "total")))
+    local total, current = python.get(progress, "total"), (python.get(progress, "current"))
+    if python.get(current, "completed") == python.get(total, "completed") then move(current) end
+    move(total)
   end
 end
 

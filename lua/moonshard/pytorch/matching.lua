@@ -3,18 +3,16 @@ local match_names = require("moonshard.store.names").match
 
 local matching = {}
 
-local BUFFERS = {
-  "running_mean", "running_var", "num_batches_tracked", "inv_freq", "freqs_cis", "attn.bias", "attn.masked_bias",
-}
+local BUFFERS = { "running_mean", "running_var", "inv_freq", "freqs_cis", "masked_bias" }
 
---- Whether a state dict's tensor is known not to be a parameter, by its dtype or its name.
----@param name string
----@param dtype string
+--- Whether a state dict's tensor is known not to be a parameter: by its dtype, by its name, or as GPT-2's causal mask.
+---@param entry moonshard.Entry
 ---@return boolean
-function matching.is_buffer(name, dtype)
-  if not dtype:find "^b?fp?%d" then return true end
-  for _, ending in ipairs(BUFFERS) do
-    if name == ending or name:sub(-#ending - 1) == "." .. ending then return true end
+function matching.is_buffer(entry)
+  local reader, last = entry.reader --[[@as any]], entry.name:match "[^.]*$"
+  if not reader.dtype:find "^b?fp?%d" or (last == "bias" and #reader.shape == 4) then return true end
+  for _, name in ipairs(BUFFERS) do
+    if last == name then return true end
   end
   return false
 end

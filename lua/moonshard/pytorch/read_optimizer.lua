@@ -149,7 +149,7 @@ local function name_positions(parameters, entries, group_count)
   end
   if all_named then return nil end
   for _, entry in ipairs(entries) do
-    if entry.kind == "weight" and not matching.is_buffer(entry.name, entry.reader.dtype) then
+    if entry.kind == "weight" and not matching.is_buffer(entry) then
       weights[#weights + 1] = { name = entry.name, shape = matching.show_shape(entry.reader.shape) }
     end
   end

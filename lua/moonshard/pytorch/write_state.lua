@@ -69,7 +69,7 @@ end
 local function weight_reader(job, name, original)
   local entry = job.weight_for(name)
   if original and not entry then
-    if job.options.missing == "keep" or matching.is_buffer(name, original.dtype) then
+    if job.options.missing == "keep" or matching.is_buffer(original) then
       job.note("the original's values are kept for", name)
       return original.reader
     end
@@ -168,7 +168,7 @@ local function place_the_rest(job, root, marked)
   for _, entry in ipairs(job.source.entries) do
     local holder = entry.kind == "weight" and marked.weights or root
     if job.like and not job.used[entry] then
-      if entry.kind == "weight" and not matching.is_buffer(entry.name, entry.dtype) then
+      if entry.kind == "weight" and not matching.is_buffer(entry) then
         job.refuse("the source has the weight %s, and %s does not", entry.name, job.like.path)
       elseif entry.kind ~= "slot" or not marked.optimizer then
         job.note("the original has no place for", (entry.slot and entry.slot .. " of " or "") .. entry.name)
