@@ -79,3 +79,38 @@ describe("pickles", function()
     assert.is_nil(native.file.stat "the-pickle-ran")
   end)
 end)
+
+it("a checkpoint with any value replaced is read and written, or refused, and never meets a bug", function()
+  local load, path = require "moonshard.pytorch.load", harness.scratch() .. "/changed.pt"
+  local write_state, written = require "moonshard.pytorch.write_state", 0
+  local others = {
+    python.NONE, true, -1, 1 << 62, 0 / 0, "", "state", "step", "params", "#0", "\xff", python.list {}, python.dict(),
+    python.tuple(python.tuple()), python.call("numpy", "scalar"), python.call("collections", "OrderedDict"),
+    { kind = "bytes", "x" }, pytorch.tensor(ms.tensor(3)), pytorch.tensor(ms.tensor { 1, 2 }),
+  }
+  for trial = 1, 300 do
+    local names = { "objects.pt", "groups.pt", "groups-named.pt", "module.pt", "flat.dcp", "2.0.0.dcp" }
+    local name, places, seen = names[trial % #names + 1], {}, {}
+    local box = { name:find "pt$" and load.file(pytorch.folder, name) or load.dcp(pytorch.folder .. "/" .. name) }
+    local function collect(holder, place)
+      local value = holder[place]
+      if place == "state" or type(place) == "number" then places[#places + 1] = { holder, place } end
+      if holder.kind == "dict" then places[#places + 1] = { holder, place - 1 } end
+      if type(value) ~= "table" or seen[value] then return end
+      seen[value] = true
+      python.each_child(value, collect)
+    end
+    collect(box, 1)
+    for change = 1, 1 + trial % 3 do
+      local at = places[1 + math.floor(ms.random(trial, change) * #places)]
+      at[1][at[2]] = others[1 + math.floor(ms.random(trial, change, "value") * #others)]
+    end
+    local ok, problem = pcall(function()
+      local source = ms.open(pytorch.save(box[1], path))
+      python.encode((write_state.compose(source, { like = trial % 4 == 0 and source or nil }, "dcp")), tostring)
+    end)
+    assert(ok or native.host.is_refusal(problem), ("trial %d: %s"):format(trial, problem))
+    written = written + (ok and 1 or 0)
+  end
+  assert.is_true(written > 100)
+end)
