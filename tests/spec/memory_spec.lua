@@ -26,8 +26,10 @@ describe("GPT-2 of 124 million parameters on 4 ranks", function()
     assert.near(weight_bytes / 4, pool.live.weights, weight_bytes / 1000)
     assert.near(weight_bytes / 2, pool.live.slots, weight_bytes / 1000)
     assert.is_true(pool.peak.gathered < weight_bytes / 2)
-    -- Weights, gradients and two moments are four times the weights.
-    assert.is_true(pool.reserved < 2.2 * weight_bytes)
+    -- The whole state is four times the weights. Beside its quarter, a rank has the tied embedding three times
+    -- (gathered, its gradient, and the parts that it receives) and a few blocks in flight.
+    local embedding_bytes, block_bytes = 4 * (50304 + 1024) * 768, 4 * 7087872
+    assert.is_true(pool.reserved < weight_bytes + 3 * embedding_bytes + 6 * block_bytes)
     assert.same(held[2].pool, pool)
     if harness.device == "cpu" and not harness.read("/proc/self/maps"):find "libasan" then
       assert.is_true(resident_bytes "VmHWM" < 2.5 * weight_bytes)

@@ -47,7 +47,10 @@ local function declare(settings)
     params[#params + 1] = { (unit or "") .. name, shape = shape, init = init, unit = unit, split = split }
   end
 
-  add(nil, "model.embed_tokens.weight", { settings.vocabulary, width }, random, by_token)
+  -- A tied table stays gathered throughout, as both ends use it. Untied, each end is a unit.
+  local shape = { settings.vocabulary, width }
+  params[1] = { "model.embed_tokens.weight", shape = shape, init = random, split = by_token,
+    unit = not settings.tied and "model.embed_tokens" or nil }
   for layer = 0, settings.layers - 1 do
     local unit = "model.layers." .. layer
     add(unit, ".self_attn.q_proj.weight", { q_width, width }, random, by_head)
@@ -76,9 +79,8 @@ local function declare(settings)
     add(unit, ".post_attention_layernorm.weight", { width }, 1)
   end
   add(nil, "model.norm.weight", { width }, 1)
-  local shape = { settings.vocabulary, width }
   params[#params + 1] = settings.tied and { "lm_head.weight", shape = shape, tie = "model.embed_tokens.weight" }
-    or { "lm_head.weight", shape = shape, init = random, split = by_token }
+    or { "lm_head.weight", shape = shape, init = random, split = by_token, unit = "lm_head" }
   return params
 end
 
@@ -118,14 +120,19 @@ return function(config, dropout)
     return ops.add(x, linear(p, name .. ".mlp.", { "down" }, settings.mlp_bias, hidden))
   end
 
+  local function at_end(unit, op, ...)
+    if settings.tied then return op(...) end
+    return ms.unit(unit, op, ...)
+  end
+
   local function forward(p, micro_batch)
     local positions = ops.positions(micro_batch.tokens)
-    local x = ops.embedding(p["model.embed_tokens.weight"], micro_batch.tokens)
+    local x = at_end("model.embed_tokens", ops.embedding, p["model.embed_tokens.weight"], micro_batch.tokens)
     for layer = 0, settings.layers - 1 do
       local name = "model.layers." .. layer
       x = ms.unit(name, function(input) return block(p, name, positions, input) end, x)
     end
-    return ops.linear(norm(p, "model.norm", x), p["lm_head.weight"])
+    return at_end("lm_head", ops.linear, norm(p, "model.norm", x), p["lm_head.weight"])
   end
 
   return {

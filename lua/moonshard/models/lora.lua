@@ -22,18 +22,20 @@ end
 ---@return string
 local function name_of(param) return param.name or param[1] end
 
---- The set of weights to adapt: among the matrices that are not tied, those that match, or else those of the units.
+--- The set of weights to adapt: among the matrices that are not tied, those that match, or else those of the units
+--- that are blocks: a unit of one parameter is an embedding or a head.
 ---@param params table[]
 ---@param targets moonshard.Pattern?
 ---@return table<string, true>
 local function choose(params, targets)
-  local tied, matrices, in_units = {}, {}, {}
+  local tied, matrices, in_units, unit_sizes = {}, {}, {}, {}
   for _, param in ipairs(params) do
     if param.tie then tied[param.tie], tied[name_of(param)] = true, true end
+    if param.unit then unit_sizes[param.unit] = (unit_sizes[param.unit] or 0) + 1 end
   end
   for _, param in ipairs(params) do
     if not tied[name_of(param)] and #(param.shape or {}) == 2 then
-      matrices[#matrices + 1], in_units[name_of(param)] = name_of(param), param.unit and true
+      matrices[#matrices + 1], in_units[name_of(param)] = name_of(param), (unit_sizes[param.unit] or 0) > 1 or nil
     end
   end
   if targets then return check.matching("ms.models.lora: targets (matrices that are not tied)", targets, matrices) end
