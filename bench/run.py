@@ -1,0 +1,232 @@
+"""Runs moonshard, the PyTorch baselines and the hardware's limits in one go, and prints medians and ratios.
+
+    bench/run [--device cpu|cuda] [--only train,launch,state,compress,growth] [--folder DIR]
+
+Use a quiet machine. `launch` and `compress` use distilgpt2 from the Hugging Face hub.
+"""
+
+import argparse
+import json
+import mmap
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+BENCH = Path(__file__).resolve().parent
+BUILD = Path(os.environ.get("MOONSHARD_BUILD", BENCH.parent / "build"))
+MOONSHARD = BUILD / "moonshard"
+MODEL = "hf://distilbert/distilgpt2"
+TEXT = BENCH.parent / "examples" / "ferry.txt"
+# Multiply-adds in the matrix products of one token's forward pass through distilgpt2 at length 128.
+DISTILGPT2_PRODUCTS = 6 * (12 * 768 * 768 + 128 * 768) + 50257 * 768
+
+
+def output_of(*words: object, **environment: object) -> str:
+    done = subprocess.run(
+        list(map(str, words)), capture_output=True, text=True, check=False,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(done.args)} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def figures_of(*words: object, **environment: object) -> dict:
+    text = output_of(*words, **environment)
+    return json.JSONDecoder().raw_decode(text[text.rindex("\n{") + 1 :] if "\n{" in text else text)[0]
+
+
+def launcher(ranks: int) -> list:
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", ranks, MOONSHARD]
+
+
+def ours(ranks: int, recipe: str, *words: object) -> dict:
+    return figures_of(*launcher(ranks), BENCH / recipe, *words)
+
+
+def peer(ranks: int, script: str, *words: object) -> dict:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks]
+    threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+    return figures_of(*torchrun, BENCH / "peers" / script, *words, OMP_NUM_THREADS=threads)
+
+
+def seconds_of(work, runs: int = 3) -> float:
+    times = []
+    for _ in range(runs):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def row(work: str, value: float, unit: str, against: str, other: float) -> None:
+    """The ratio is above 1 where moonshard is ahead."""
+    ratio = other / value if unit in ("s", "GiB") else value / other
+    print(f"| {work} | {value:.3g} {unit} | {against}: {other:.3g} {unit} | {ratio:.2f} |", flush=True)
+
+
+def train_on_cpu(options: argparse.Namespace) -> None:
+    size = ("distilgpt2", "cpu", "--batch", 2, "--seq", 128, "--steps", 7)
+    fp32 = ours(2, "train.lua", *size)["tokens_per_s"]
+    work = "distilgpt2, fp32, 2 x 128 tokens a rank"
+    options.fsdp = peer(2, "train.py", *size)
+    row(work, fp32, "tokens/s", "FSDP2", options.fsdp["tokens_per_s"])
+    compiled = peer(1, "train.py", *size, "--batch", 4, "--mode", "compile")
+    row(work, fp32, "tokens/s", "compiled, one rank, all cores", compiled["tokens_per_s"])
+    row(work, fp32, "tokens/s", "matrix limit", options.limits["matmul_fp32_gflops"] * 1e9 / (6 * DISTILGPT2_PRODUCTS))
+    bf16 = ours(2, "train.lua", *size, "--precision", "bf16")["tokens_per_s"]
+    row("The same in bf16", bf16, "tokens/s", "our fp32", fp32)
+    replicas = (*size, "--steps", 3, "--replicate", 2, "--accumulate", 2)
+    ordered, native = (ours(2, "train.lua", *replicas, "--reduction", way) for way in ("ordered", "native"))
+    row("Ordered gradients, 2 replicas x 2 micro-batches", ordered["tokens_per_s"], "tokens/s", "native reduction", native["tokens_per_s"])
+
+
+def train_on_gpu(options: argparse.Namespace) -> None:
+    for shape, batch, seq in (("gpt2", 16, 1024), ("llama-1b", 4, 2048)):
+        size = (shape, "cuda", "--batch", batch, "--seq", seq)
+        own, work = ours(options.ranks, "train.lua", *size), f"{shape}, bf16, {batch} x {seq}"
+        for mode, ranks in (("fsdp", options.ranks), ("compile", 1)):
+            theirs = peer(ranks, "train.py", *size, "--mode", mode)
+            row(work + ", a rank", own["tokens_per_s"] / options.ranks, "tokens/s", mode, theirs["tokens_per_s"] / ranks)
+            row(work + ", memory", own["device_used_gib"], "GiB", mode + " tensors", theirs["peak_gpu_gib"])
+
+
+def train(options: argparse.Namespace) -> None:
+    (train_on_cpu if options.device == "cpu" else train_on_gpu)(options)
+
+
+def finetune_words(options: argparse.Namespace, out: Path, *words: object) -> list:
+    shutil.rmtree(out, ignore_errors=True)
+    common = ["--from", MODEL, "--data", TEXT, "--device", options.device, "--seq", 128, "--micro-batch", 2]
+    return [*launcher(options.ranks), "finetune", *common, "--batch", 2 * options.ranks, "--out", out, *words]
+
+
+def seconds_to_first_update(options: argparse.Namespace) -> float:
+    out = options.folder / "launch"
+    words, metrics = finetune_words(options, out, "--stop-at", 1), out / "metrics.jsonl"
+    began = time.perf_counter()
+    with subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL) as job:
+        while job.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.01)
+        seconds = time.perf_counter() - began
+    if job.returncode:
+        sys.exit("finetune failed")
+    return seconds
+
+
+def launch(options: argparse.Namespace) -> None:
+    seconds = statistics.median([seconds_to_first_update(options) for _ in range(4)][1:])
+    size = ("distilgpt2", options.device, "--batch", 2, "--seq", 128, "--steps", 1)
+    theirs = options.fsdp or peer(options.ranks, "train.py", *size)
+    row("Launch to the end of the first update, model cached", seconds, "s", "FSDP2", theirs["launch_to_first_step_s"])
+
+
+def disk_seconds(folder: Path, size_bytes: float, writers: int) -> float:
+    """Direct, synced writes of random bytes to new files."""
+    block = mmap.mmap(-1, 16 << 20)
+    block.write(random.randbytes(len(block)))
+
+    def write(index: int) -> None:
+        file = os.open(folder / f"disk-{index}", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        for _ in range(blocks):
+            os.write(file, block)
+        os.fsync(file)
+        os.close(file)
+
+    blocks, times = max(1, round(size_bytes / writers / len(block))), []
+    for _ in range(3):
+        with ThreadPoolExecutor(writers) as pool:
+            times.append(seconds_of(lambda: list(pool.map(write, range(writers))), 1))
+        for index in range(writers):
+            (folder / f"disk-{index}").unlink()
+    return statistics.median(times) * size_bytes / (blocks * writers * len(block))
+
+
+def state(options: argparse.Namespace) -> None:
+    words, ranks, limits = ("gpt2", options.device, options.folder / "state"), options.ranks, options.limits
+    own, theirs = ours(ranks, "state.lua", *words), peer(ranks, "state.py", *words)
+    size_gb = own["state_gb"]
+    work = f"Save GPT-2's weights and moments, {size_gb:.2f} GB"
+    disk = min(disk_seconds(options.folder, size_gb * 1e9, writers) for writers in (2, 4))
+    row(work, own["save_s"], "s", "direct writes", disk)
+    row(work, own["save_s"], "s", "DCP", min(theirs["save_1_threads_s"], theirs["save_8_threads_s"]))
+    row("Stall of an async save", own["async_stall_s"], "s", "DCP", theirs["async_stall_s"])
+    row("Load, verified, on the same mesh", own["load_s"], "s", "DCP", theirs["load_s"])
+    row("Clip and AdamW", own["clip_and_adamw_s"], "s", "fused AdamW", theirs["clip_and_adamw_s"])
+    if options.device == "cuda":
+        share_gb = size_gb / ranks
+        # A parameter has 12 bytes of state. Its update reads the gradient twice, and writes 2 bytes of bf16.
+        row("Clip, AdamW and bf16 copy", share_gb * 34 / 12 / own["clip_and_adamw_s"], "GB/s", "device copy", limits["device_copy_gbps"])
+        row("Offload", share_gb * 2 / 3 / own["offload_s"], "GB/s", "pinned copy", limits["download_gbps"])
+        row("Onload", share_gb * 2 / 3 / own["onload_s"], "GB/s", "pinned copy", limits["upload_gbps"])
+        row("Stall of an async save", share_gb / own["async_stall_s"], "GB/s", "pinned copy", limits["download_gbps"])
+        row("First load", own["first_load_s"], "s", "direct writes", disk)
+    else:
+        own, theirs = ours(3, "state.lua", *words, "--load-only"), peer(3, "state.py", *words, "--load-only")
+        row("Load, verified, on 3 ranks", own["load_s"], "s", "DCP", theirs["load_s"])
+    inspect = seconds_of(lambda: output_of(MOONSHARD, "inspect", words[2] / "timed"))
+    row("`inspect` of that checkpoint", inspect, "s", "`import torch`", seconds_of(lambda: output_of(sys.executable, "-c", "import torch")))
+    shutil.rmtree(words[2])
+
+
+def compress(options: argparse.Namespace) -> None:
+    out = options.folder / "compress"
+    output_of(*finetune_words(options, out, "--stop-at", 8))
+    for name, own in figures_of(MOONSHARD, BENCH / "compress.lua", out / "step-00000008", out).items():
+        print(f"| zstd over byte planes, trained {name} | {100 * own['saved']:.1f}% smaller, {own['mb_per_s']:.0f} MB/s a core | | |", flush=True)
+    shutil.rmtree(out)
+
+
+def tokenize_figures(folder: Path, size_bytes: int) -> tuple[float, float]:
+    words, text = TEXT.read_text().split(), folder / "corpus.txt"
+    text.write_text(" ".join(random.Random(1).choices(words, k=size_bytes // 5)))
+    own = figures_of(MOONSHARD, BENCH / "corpus.lua", MODEL, text, MOONSHARD_CACHE=folder / "cache")
+    return own["seconds"], own["peak_resident_mib"]
+
+
+def growth(options: argparse.Namespace) -> None:
+    def state_figures(shape: str) -> tuple[float, float]:
+        own = ours(options.ranks, "state.lua", shape, options.device, options.folder / shape)
+        shutil.rmtree(options.folder / shape)
+        return own["save_s"] + own["load_s"], own["peak_resident_mib"]
+
+    for work, small, large in (
+        ("state bytes (0.12 GB): save and load", state_figures("10x1000000"), state_figures("10x10000000")),
+        ("tensors (1,000 parameters): save and load", state_figures("1000x1024"), state_figures("10000x1024")),
+        ("corpus (10 MB): tokenize", tokenize_figures(options.folder, 10**7), tokenize_figures(options.folder, 10**8)),
+    ):
+        print(f"| Ten times the {work} | {large[0]:.3g} s, {large[1]:.0f} MiB | once: {small[0]:.3g} s, {small[1]:.0f} MiB "
+              f"| {large[0] / small[0]:.1f}x time, {large[1] / small[1]:.1f}x memory |", flush=True)
+    print(f"| Planning a 70B shape for 4,096 ranks | {output_of(BUILD / 'tests/store/store_scale_test').strip()} | | |")
+
+
+PARTS = {part.__name__: part for part in (train, launch, state, compress, growth)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--gpus", type=int, default=1, help="ranks on cuda; the CPU rows use 2")
+    parser.add_argument("--only", default=",".join(PARTS))
+    parser.add_argument("--folder", type=Path, help="where to make a scratch folder, on the disk to measure")
+    options = parser.parse_args()
+    if unknown := set(options.only.split(",")) - set(PARTS):
+        parser.error(f"--only has {', '.join(sorted(unknown))}, and takes: {', '.join(PARTS)}")
+    options.ranks, options.fsdp = 2 if options.device == "cpu" else options.gpus, None
+    options.limits = figures_of(BUILD / "bench" / "limits", options.device)
+    print(json.dumps(options.limits), "\n\n| Work | moonshard | Against | Ratio |\n|---|---|---|---|", flush=True)
+    with tempfile.TemporaryDirectory(prefix="moonshard-bench-", dir=options.folder or BUILD) as folder:
+        options.folder = Path(folder)
+        for name in options.only.split(","):
+            PARTS[name](options)
+
+
+if __name__ == "__main__":
+    main()
