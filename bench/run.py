@@ -163,10 +163,10 @@ def state(options: argparse.Namespace) -> None:
     if options.device == "cuda":
         share_gb = size_gb / ranks
         # A parameter has 12 bytes of state. Its update reads the gradient twice, and writes 2 bytes of bf16.
-        row("Clip, AdamW and bf16 copy", share_gb * 34 / 12 / own["clip_and_adamw_s"], "GB/s", "device copy", limits["device_copy_gbps"])
-        row("Offload", share_gb * 2 / 3 / own["offload_s"], "GB/s", "pinned copy", limits["download_gbps"])
-        row("Onload", share_gb * 2 / 3 / own["onload_s"], "GB/s", "pinned copy", limits["upload_gbps"])
-        row("Stall of an async save", share_gb / own["async_stall_s"], "GB/s", "pinned copy", limits["download_gbps"])
+        row("Clip, AdamW and bf16 copy", share_gb * 34 / 12 / own["clip_and_adamw_s"], "GB/s", "device copy", limits["device_copy_gb_per_s"])
+        row("Offload", share_gb * 2 / 3 / own["offload_s"], "GB/s", "pinned copy", limits["download_gb_per_s"])
+        row("Onload", share_gb * 2 / 3 / own["onload_s"], "GB/s", "pinned copy", limits["upload_gb_per_s"])
+        row("Stall of an async save", share_gb / own["async_stall_s"], "GB/s", "pinned copy", limits["download_gb_per_s"])
         row("First load", own["first_load_s"], "s", "direct writes", disk)
     else:
         own, theirs = ours(3, "state.lua", *words, "--load-only"), peer(3, "state.py", *words, "--load-only")
