@@ -8,12 +8,13 @@ local args = ms.args {
   { "config", type = "string", help = "a folder or hub model with config.json, if --from has none" },
   { "tokenizer", type = "string", help = "a folder or hub model with tokenizer.json, if --from has none" },
   { "data", type = "string", required = true, help = "text, JSONL or .npy token file" },
+  { "field", type = "string", help = "the member of a JSONL record that holds its text (default: text)" },
   { "out", default = "runs/finetune", help = "run folder" },
 
   { "steps", type = "count", default = 200, help = "updates in all" },
   { "seq", type = "count", help = "tokens in a sequence (default: 128, or the model's limit if that is less)" },
   { "batch", type = "count", default = 8, help = "sequences in an update, over all ranks" },
-  { "micro_batch", type = "count", help = "sequences that a rank takes at once (default: 2, or 1 for an odd batch)" },
+  { "micro_batch", type = "count", help = "sequences that a rank takes at once (default: an eighth of the batch)" },
   { "seed", type = "index", default = 0, help = "for the order of the data, and dropout" },
   { "shuffle", default = true, help = "take the data in order" },
 
@@ -30,6 +31,7 @@ local args = ms.args {
   { "save_every", type = "index", default = 100, help = "updates between checkpoints; 0 for the last alone" },
   { "keep", type = "count", help = "checkpoints to keep (default: all)" },
   { "compress", default = false, help = "compress checkpoints" },
+  { "single_file", default = false, help = "checkpoints are single files, which only the first rank touches" },
   { "stop_at", type = "count", help = "save and exit after this update" },
   { "time_limit", type = "positive", help = "seconds after which to save and exit 75" },
   { "allow", type = "list", help = "settings that may differ from the checkpoint's on resuming" },
@@ -38,11 +40,11 @@ local args = ms.args {
 
   { "replicate", type = "count", default = 1, help = "copies of the model; the ranks of each copy shard it" },
   { "tensor", type = "count", default = 1, help = "ranks that split each layer" },
-  { "device", default = "auto", choices = { "auto", "cpu", "cuda" } },
+  { "device", default = "auto", choices = { "auto", "cpu", "cuda" }, help = "auto takes a GPU if there is one" },
   { "precision", choices = { "fp32", "bf16" }, help = "of the computation (default: bf16 on a GPU, else fp32)" },
   { "recompute", default = false, help = "recompute each block's activations in backward, to save memory" },
   { "reshard_after_forward", default = true, help = "keep weights gathered through backward and accumulation" },
-  { "reduction", default = "ordered", choices = { "ordered", "native" }, help = "native depends on the mesh" },
+  { "reduction", default = "ordered", choices = { "ordered", "native" }, help = "how gradients are summed" },
   { "timeout", type = "positive", help = "seconds without progress after which a rank counts as stalled" },
 }
 if #args.betas ~= 2 then ms.refuse "--betas takes two numbers, such as 0.9,0.98" end
@@ -50,7 +52,9 @@ if #args.betas ~= 2 then ms.refuse "--betas takes two numbers, such as 0.9,0.98"
 local mesh = ms.mesh {
   replicate = args.replicate, shard = -1, tensor = args.tensor, device = args.device, timeout = args.timeout,
 }
-local source = ms.open(args.from, { config = args.config, tokenizer = args.tokenizer })
+local source = ms.open(args.from, {
+  config = args.config, tokenizer = args.tokenizer, mesh = args.single_file and mesh or nil,
+})
 local definition = ms.models.from(source, { dropout = args.dropout })
 local seq = args.seq or math.min(128, definition.max_length)
 if seq > definition.max_length then ms.refuse("--seq is %d, and the model takes %d", seq, definition.max_length) end
@@ -81,17 +85,17 @@ local optimizer = ms.optim.adamw(model, {
 })
 local function open_data(path, shuffle)
   return ms.data(path, {
-    tokenizer = not path:find "%.npy$" and source:tokenizer() or nil,
-    seq = seq, batch = args.batch, micro_batch = args.micro_batch or 2 - args.batch % 2,
+    tokenizer = not path:lower():find "%.npy$" and source:tokenizer() or nil, field = args.field,
+    seq = seq, batch = args.batch, micro_batch = args.micro_batch,
     shuffle = shuffle, seed = shuffle and args.seed or nil,
   })
 end
 local data, held_out = open_data(args.data, args.shuffle), args.eval_data and open_data(args.eval_data, false)
 local run <close> = ms.run {
-  dir = args.out, model = model, optimizer = optimizer, data = data, keep = args.keep, time_limit = args.time_limit,
+  dir = args.out, model = model, optimizer = optimizer, data = data,
+  keep = args.keep, time_limit = args.time_limit, single_file = args.single_file,
 }
 
-ms.print(mesh:describe())
 ms.print(("%d updates of %d x %d tokens; an epoch has %d sequences; dropout is %s"):format(args.steps, data.batch,
   data.seq, data.samples, args.dropout > 0 and args.dropout or "off"))
 if data.batch / data.micro_batch < mesh.size / args.tensor then
@@ -123,5 +127,4 @@ while run.step < args.steps do
   end
 end
 run:save { compress = args.compress }
-model:export(args.out .. "/hf")
-ms.print("exported " .. args.out .. "/hf")
+ms.print("exported " .. model:export(args.out .. "/hf"))

@@ -40,8 +40,8 @@ end
 ---@param folder string
 ---@return string report
 local function copy_recorded(checkpoint, folder)
-  local recorded = ms.open(checkpoint).provenance
-  if type(recorded) ~= "table" or type(recorded.recipe) ~= "table" then
+  local recorded = ms.open(checkpoint).provenance or {}
+  if type(recorded.recipe) ~= "table" then
     check.refuse("%s records no recipe. Only checkpoints that a moonshard run saved do.", checkpoint)
   end
   local path, options = folder .. "/" .. plain_name(recorded.recipe.name), folder .. "/options.json"

@@ -40,7 +40,7 @@ end
 
 --- A definition with low-rank adapters on some of its linear layers, and every other weight frozen. Local.
 ---@param definition table
----@param options { rank: integer, alpha: number?, targets: moonshard.Pattern? }
+---@param options { rank: integer, alpha: number?, targets: moonshard.Pattern?, transposed: boolean? }
 ---@return table definition
 function models.lora(definition, options) return require "moonshard.models.lora"(definition, options) end
 

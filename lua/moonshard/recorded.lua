@@ -1,0 +1,98 @@
+--- The settings that a checkpoint records, in the form that rebuilds its run. For recipes that continue other runs.
+local check = require "moonshard.check"
+local folder = require "moonshard.run.folder"
+local lr = require "moonshard.lr"
+
+local recorded = {}
+
+--- The options that carry over for each algorithm. Any other that matters is caught by `run:restore`.
+local CARRIED = {
+  adamw = { "betas", "eps", "weight_decay" },
+  sgd = { "momentum", "dampening", "nesterov", "weight_decay" },
+}
+
+--- The newest checkpoint in a run's folder whose index is whole, or nil. Collective over the mesh.
+---@param mesh moonshard.Mesh
+---@param dir string
+---@return string?
+function recorded.newest(mesh, dir)
+  mesh:enter("recorded.newest", dir)
+  return mesh:on_first(function()
+    local checkpoints = folder.steps(dir)
+    for _, checkpoint in ipairs(checkpoints) do
+      if folder.describe(checkpoint.path) then return checkpoint.path end
+    end
+    return checkpoints[1] and checkpoints[1].path -- opening it will say what is wrong
+  end)
+end
+
+--- A source's groups with the set of the model's parameters in each, whatever prefix or positions its file uses.
+---@param model table
+---@param source moonshard.Source
+---@param order string[]?
+---@return table[] groups
+local function groups_by_name(model, source, order)
+  local load, what, groups = require "moonshard.load", "cannot continue " .. source.path, {}
+  local translate = load.plan_model(what, model, source, {}).translate
+  for index, saved in ipairs(load.ordered(what, source, order).groups) do
+    local names = {}
+    for _, name in ipairs(saved.params or {}) do
+      local param = model.by_name[translate(name)]
+      if param then names[param.name] = true end
+    end
+    if next(names) then groups[#groups + 1] = { index = index, saved = saved, names = names } end
+  end
+  return groups
+end
+
+--- A group's rate: its recorded schedule, or else its last rate throughout, with the changes given.
+---@param source moonshard.Source
+---@param group table
+---@param changes table
+---@return number|moonshard.Schedule
+local function rate_of(source, group, changes)
+  local schedule = source.run and source.run.schedules and source.run.schedules[group.index]
+  if not (schedule or changes.kind or changes.warmup) then return changes.peak or group.saved.lr end
+  schedule = schedule or { kind = "constant", peak = group.saved.lr }
+  local kind = changes.kind or schedule.kind
+  return lr.from {
+    kind = kind, peak = changes.peak or schedule.peak, warmup = changes.warmup or schedule.warmup,
+    steps = kind ~= "constant" and math.max(changes.steps or 0, schedule.steps or 0) or nil,
+    floor = kind ~= "constant" and schedule.floor or nil,
+  }
+end
+
+---@class moonshard.RecordedChanges
+---@field lr? { kind: string?, peak: number?, warmup: integer?, steps: integer? } a decay is only ever lengthened
+---@field order? string[] as for `optimizer:load`
+---@field options? table more options for the optimizer, such as `clip`
+
+--- Freezes what the source's run did not train, and makes an optimizer with its algorithm, groups and schedules. The
+--- optimizer's state is left to `run:restore`. Collective.
+---@param model table
+---@param source moonshard.Source
+---@param changes moonshard.RecordedChanges
+---@return table optimizer
+function recorded.optimizer(model, source, changes)
+  local algorithm = source.optimizer and (source.optimizer.algorithm or "unknown"):gsub("^adam$", "adamw")
+  if not CARRIED[algorithm] then
+    check.refuse("cannot continue %s: it holds no state of AdamW or SGD.\n  To start from its weights: moonshard "
+      .. "finetune --from %s", source.path, source.path)
+  end
+  local options, trained = { groups = {} }, {}
+  for name, value in pairs(changes.options or {}) do options[name] = value end
+  for position, group in ipairs(groups_by_name(model, source, changes.order)) do
+    local settings = position == 1 and options or { match = function(name) return group.names[name] end }
+    for _, name in ipairs(CARRIED[algorithm]) do settings[name] = group.saved[name] end
+    settings.lr = rate_of(source, group, changes.lr or {})
+    if position > 1 then table.insert(options.groups, settings) end
+    for name in pairs(group.names) do trained[name] = true end
+  end
+  for _, name in ipairs(source.run and source.run.frozen or {}) do trained[name] = nil end
+  for _, param in ipairs(model.params) do
+    if not trained[param.name] then model:freeze(function(name) return name == param.name end) end
+  end
+  return require("moonshard").optim[algorithm](model, options)
+end
+
+return recorded

@@ -1,0 +1,141 @@
+-- Continue a moonshard or PyTorch run on this mesh, with the optimizer offloaded if asked.
+-- Settings come from the checkpoint. Options supply what it does not record, or change what --allow names.
+local ms = require "moonshard"
+local recorded = require "moonshard.recorded"
+
+local args = ms.args {
+  about = "Continue a run with its moments and step. Settings that are not given come from the checkpoint.",
+  { "from", type = "string", required = true, help = "a run folder, or a checkpoint of moonshard's or PyTorch's" },
+  { "out", type = "string", help = "run folder; one with checkpoints goes on from its own (default: that of --from)" },
+  { "offload", choices = { "host", "disk" }, help = "where the optimizer goes around each checkpoint and evaluation" },
+  { "stay", default = false, help = "keep it there, and stream it through each update" },
+  { "offload_dir", type = "string", help = "for --offload disk (default: OUT/offload)" },
+
+  { "steps", type = "count", help = "updates in all, counted from the run's start" },
+  { "stop_at", type = "count", help = "save and exit after this update" },
+  { "time_limit", type = "positive", help = "seconds after which to save and exit 75" },
+  { "save_every", type = "index", help = "updates between checkpoints (100 if not recorded); 0 for the last alone" },
+  { "keep", type = "count", help = "checkpoints to keep" },
+  { "compress", default = false, help = "compress checkpoints" },
+  { "single_file", default = false, help = "checkpoints are single files, which only the first rank touches" },
+  { "eval_data", type = "string", help = "held-out data, whose loss is logged as eval_loss" },
+  { "eval_every", type = "count", help = "updates between evaluations (100 if not recorded)" },
+  { "allow", type = "list", help = "settings that may differ from the checkpoint's" },
+
+  { "config", type = "string", help = "a folder or hub model with config.json, if the checkpoint has none" },
+  { "tokenizer", type = "string", help = "the same for tokenizer.json" },
+  { "step", type = "index", help = "the updates that the checkpoint has had" },
+  { "position", type = "index", help = "the sequences that it has been trained on" },
+  { "order", type = "list", help = "parameter names in the optimizer's order, where the file leaves doubt" },
+  { "data", type = "string", help = "text, JSONL or .npy token file" },
+  { "field", type = "string", help = "the member of a JSONL record that holds its text" },
+  { "seq", type = "count", help = "tokens in a sequence" },
+  { "batch", type = "count", help = "sequences in an update, over all ranks" },
+  { "micro_batch", type = "count", help = "sequences that a rank takes at once" },
+  { "no_shuffle", default = false, help = "take the data in order" },
+  { "seed", type = "index", help = "for the order of the data, and dropout" },
+  { "lr", type = "positive", help = "peak learning rate" },
+  { "warmup", type = "index", help = "updates to reach the peak, counted from the run's start" },
+  { "schedule", choices = { "constant", "linear", "cosine" }, help = "after the warmup" },
+  { "clip", type = "positive", help = "largest gradient norm" },
+  { "dropout", type = "fraction", help = "its rate" },
+
+  { "replicate", type = "count", default = 1, help = "copies of the model; the ranks of each copy shard it" },
+  { "tensor", type = "count", default = 1, help = "ranks that split each layer" },
+  { "device", default = "auto", choices = { "auto", "cpu", "cuda" }, help = "auto takes a GPU if there is one" },
+  { "precision", choices = { "fp32", "bf16" }, help = "of the computation" },
+  { "recompute", default = false, help = "recompute each block's activations in backward, to save memory" },
+  { "reshard_after_forward", default = true, help = "keep weights gathered through backward and accumulation" },
+}
+if args.stay and not args.offload then ms.refuse "--stay needs --offload host or --offload disk" end
+if args.offload_dir and args.offload ~= "disk" then ms.refuse "--offload-dir needs --offload disk" end
+
+local mesh = ms.mesh { replicate = args.replicate, shard = -1, tensor = args.tensor, device = args.device }
+local start = args.from:gsub("/+$", "")
+start = recorded.newest(mesh, start) or start
+local out = args.out or start:match "^(.*)/step%-%d+$"
+if not out then ms.refuse("--out is required, as %s is not a step in a run's folder", args.from) end
+local own = recorded.newest(mesh, out)
+if not args.out and own ~= start then
+  ms.refuse("%s has gone on to %s. Give it as --from to continue, or a new --out to branch from %s.", out, own, start)
+end
+local source = ms.open(own or start, {
+  config = args.config, tokenizer = args.tokenizer, mesh = args.single_file and mesh or nil,
+})
+
+-- What the command line leaves open comes from the checkpoint, and is recorded again for the next resume.
+local saved, made_by = source.run or {}, source.provenance or { options = {} }
+local saved_data = saved.data or {}
+for name in ("steps save_every keep compress single_file eval_data eval_every field dropout"):gmatch "%S+" do
+  args[name] = args[name] or made_by.options[name]
+end
+args.data = args.data or saved_data.path
+for _, name in ipairs { "data", "seq", "batch", "steps" } do
+  args[name] = args[name] or saved_data[name]
+  if not args[name] then ms.refuse("--%s is required, as %s does not record it", name, source.path) end
+end
+args.micro_batch = args.micro_batch or saved_data.micro_batch and math.min(saved_data.micro_batch, args.batch)
+require("moonshard.provenance").set_options(args)
+
+local model = ms.model(ms.models.from(source, { dropout = args.dropout }), {
+  mesh = mesh, precision = args.precision or saved.precision, seed = args.seed or saved.seed,
+  reduction = saved.reduction, recompute = args.recompute, reshard_after_forward = args.reshard_after_forward,
+})
+local clip = args.clip or saved.clip
+local spill = args.offload == "disk" and (args.offload_dir or out .. "/offload") or nil
+local optimizer = recorded.optimizer(model, source, {
+  lr = { kind = args.schedule, peak = args.lr, warmup = args.warmup, steps = args.steps },
+  order = not own and args.order or nil,
+  options = { clip = clip, stay = args.stay and args.offload or nil, dir = args.stay and spill or nil },
+})
+local function open_data(path, shuffle)
+  return ms.data(path, {
+    tokenizer = not path:lower():find "%.npy$" and source:tokenizer() or nil, field = args.field, seq = args.seq,
+    batch = args.batch, micro_batch = args.micro_batch,
+    shuffle = shuffle, seed = shuffle and (args.seed or saved_data.seed) or nil,
+  })
+end
+local data = open_data(args.data, not args.no_shuffle and saved_data.shuffle ~= false)
+local held_out = args.eval_data and open_data(args.eval_data, false)
+local run <close> = ms.run {
+  dir = out, model = model, optimizer = optimizer, data = data,
+  keep = args.keep, time_limit = args.time_limit, single_file = args.single_file,
+}
+if not run:resume { allow = args.allow } then
+  run:restore(source, { step = args.step, position = args.position, order = args.order, allow = args.allow })
+end
+
+ms.print(("dropout is %s; clipping is %s"):format((args.dropout or 0) > 0 and args.dropout or "off", clip or "off"))
+if not (args.schedule or saved.schedules and saved.schedules[1]) then
+  ms.print "no schedule is recorded, so the learning rate stays as it is. --schedule, --lr and --warmup give one."
+end
+if made_by.recipe and made_by.recipe.name ~= "finetune.lua" and made_by.recipe.name ~= "resume.lua" then
+  ms.print(("warning: %s made this run, which goes on as plain next-token training"):format(made_by.recipe.name))
+end
+
+-- There is no call to bring the state back: the next update does that by itself.
+local function offload()
+  if args.offload and not args.stay then optimizer:offload(args.offload, { dir = spill }) end
+end
+local function is_due(every) return every > 0 and run.step % every == 0 or run.step == args.steps end
+
+while run.step < args.steps do
+  local loss = model:backward(data:next())
+  run:log({ loss = loss }, optimizer:step())
+  if held_out and is_due(args.eval_every or 100) then
+    offload()
+    run:log { eval_loss = model:evaluate(held_out) }
+  end
+  local preempted = run:preempted()
+  local stopping = (preempted or run.step == args.stop_at) and run.step < args.steps
+  if stopping or is_due(args.save_every or 100) then
+    offload()
+    run:save { async = not stopping and run.step < args.steps, compress = args.compress }
+  end
+  if stopping then
+    ms.print(("stopped after update %d of %d. The same command continues the run."):format(run.step, args.steps))
+    ms.exit(preempted and 75 or 0)
+  end
+end
+run:save { compress = args.compress }
+ms.print("exported " .. model:export(out .. "/hf"))
