@@ -51,18 +51,23 @@ end
 ---@return any
 function ms.json.decode(text) return native.json.decode(text) end
 
-local LAZY = {
-  args = { "args" }, lr = { "lr" }, models = { "models" }, chat = { "chat" }, ops = { "ops" },
-  open = { "source", "open" }, average = { "source", "average" }, write = { "source", "write" },
-  model = { "model", "new" }, optim = { "optim" }, unit = { "model.trace", "unit" }, refit = { "model.refit" },
-  run = { "run", "new" }, data = { "data", "new" }, require_version = { "version", "require" },
-}
+-- The modules below use this one as a recipe would.
+package.loaded.moonshard = ms
 
-return setmetatable(ms, {
-  __index = function(_, name)
-    local where = LAZY[name]
-    if not where then return nil end
-    local module = require("moonshard." .. where[1])
-    return where[2] and module[where[2]] or module
-  end,
-})
+ms.require_version = require("moonshard.version").require
+ms.args = require "moonshard.args"
+ms.open = require("moonshard.source").open
+ms.average = require("moonshard.source").average
+ms.write = require("moonshard.source").write
+ms.ops = require "moonshard.ops"
+ms.unit = require("moonshard.model.trace").unit
+ms.model = require("moonshard.model").new
+ms.models = require "moonshard.models"
+ms.refit = require "moonshard.model.refit"
+ms.optim = require "moonshard.optim"
+ms.lr = require "moonshard.lr"
+ms.data = require("moonshard.data").new
+ms.chat = require "moonshard.chat"
+ms.run = require("moonshard.run").new
+
+return ms

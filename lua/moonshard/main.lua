@@ -13,6 +13,9 @@ end
 return function(words)
   -- A rank that left by itself would strand the others.
   rawset(os, "exit", job.exit)
-  local _, failure = xpcall(function() job.exit(require "moonshard.cli"(words)) end, describe)
+  local _, failure = xpcall(function()
+    require "moonshard" -- first, so that its modules load in one order whichever a command asks for
+    job.exit(require "moonshard.cli"(words))
+  end, describe)
   job.fail(failure)
 end
