@@ -2,7 +2,8 @@
 local ms = require "moonshard"
 local native = require "moonshard.native"
 
-local args = ms.args { { "checkpoint", positional = true, required = true }, { "folder", positional = true, required = true } }
+local args =
+  ms.args { { "checkpoint", positional = true, required = true }, { "folder", positional = true, required = true } }
 
 ---@param source any
 ---@param compress boolean
@@ -12,7 +13,9 @@ local function write(source, compress)
   local path, size_bytes, began = args.folder .. "/written", 0, os.clock()
   ms.write(source, path, { format = "native", compress = compress })
   local seconds = os.clock() - began
-  for _, name in ipairs(native.file.list(path)) do size_bytes = size_bytes + select(2, native.file.stat(path .. "/" .. name)) end
+  for _, name in ipairs(native.file.list(path)) do
+    size_bytes = size_bytes + select(2, native.file.stat(path .. "/" .. name))
+  end
   native.file.remove(path)
   return size_bytes, seconds
 end

@@ -30,7 +30,10 @@ DISTILGPT2_PRODUCTS = 6 * (12 * 768 * 768 + 128 * 768) + 50257 * 768
 
 def output_of(*words: object, **environment: object) -> str:
     done = subprocess.run(
-        list(map(str, words)), capture_output=True, text=True, check=False,
+        list(map(str, words)),
+        capture_output=True,
+        text=True,
+        check=False,
         env=os.environ | {name: str(value) for name, value in environment.items()},
     )
     if done.returncode:
@@ -85,7 +88,13 @@ def train_on_cpu(options: argparse.Namespace) -> None:
     row("The same in bf16", bf16, "tokens/s", "our fp32", fp32)
     replicas = (*size, "--steps", 3, "--replicate", 2, "--accumulate", 2)
     ordered, native = (ours(2, "train.lua", *replicas, "--reduction", way) for way in ("ordered", "native"))
-    row("Ordered gradients, 2 replicas x 2 micro-batches", ordered["tokens_per_s"], "tokens/s", "native reduction", native["tokens_per_s"])
+    row(
+        "Ordered gradients, 2 replicas x 2 micro-batches",
+        ordered["tokens_per_s"],
+        "tokens/s",
+        "native reduction",
+        native["tokens_per_s"],
+    )
 
 
 def train_on_gpu(options: argparse.Namespace) -> None:
@@ -94,7 +103,9 @@ def train_on_gpu(options: argparse.Namespace) -> None:
         own, work = ours(options.ranks, "train.lua", *size), f"{shape}, bf16, {batch} x {seq}"
         for mode, ranks in (("fsdp", options.ranks), ("compile", 1)):
             theirs = peer(ranks, "train.py", *size, "--mode", mode)
-            row(work + ", a rank", own["tokens_per_s"] / options.ranks, "tokens/s", mode, theirs["tokens_per_s"] / ranks)
+            row(
+                work + ", a rank", own["tokens_per_s"] / options.ranks, "tokens/s", mode, theirs["tokens_per_s"] / ranks
+            )
             row(work + ", memory", own["device_used_gib"], "GiB", mode + " tensors", theirs["peak_gpu_gib"])
 
 
@@ -163,16 +174,34 @@ def state(options: argparse.Namespace) -> None:
     if options.device == "cuda":
         share_gb = size_gb / ranks
         # A parameter has 12 bytes of state. Its update reads the gradient twice, and writes 2 bytes of bf16.
-        row("Clip, AdamW and bf16 copy", share_gb * 34 / 12 / own["clip_and_adamw_s"], "GB/s", "device copy", limits["device_copy_gb_per_s"])
+        row(
+            "Clip, AdamW and bf16 copy",
+            share_gb * 34 / 12 / own["clip_and_adamw_s"],
+            "GB/s",
+            "device copy",
+            limits["device_copy_gb_per_s"],
+        )
         row("Offload", share_gb * 2 / 3 / own["offload_s"], "GB/s", "pinned copy", limits["download_gb_per_s"])
         row("Onload", share_gb * 2 / 3 / own["onload_s"], "GB/s", "pinned copy", limits["upload_gb_per_s"])
-        row("Stall of an async save", share_gb / own["async_stall_s"], "GB/s", "pinned copy", limits["download_gb_per_s"])
+        row(
+            "Stall of an async save",
+            share_gb / own["async_stall_s"],
+            "GB/s",
+            "pinned copy",
+            limits["download_gb_per_s"],
+        )
         row("First load", own["first_load_s"], "s", "direct writes", disk)
     else:
         own, theirs = ours(3, "state.lua", *words, "--load-only"), peer(3, "state.py", *words, "--load-only")
         row("Load, verified, on 3 ranks", own["load_s"], "s", "DCP", theirs["load_s"])
     inspect = seconds_of(lambda: output_of(MOONSHARD, "inspect", words[2] / "timed"))
-    row("`inspect` of that checkpoint", inspect, "s", "`import torch`", seconds_of(lambda: output_of(sys.executable, "-c", "import torch")))
+    row(
+        "`inspect` of that checkpoint",
+        inspect,
+        "s",
+        "`import torch`",
+        seconds_of(lambda: output_of(sys.executable, "-c", "import torch")),
+    )
     shutil.rmtree(words[2])
 
 
@@ -180,7 +209,10 @@ def compress(options: argparse.Namespace) -> None:
     out = options.folder / "compress"
     output_of(*finetune_words(options, out, "--stop-at", 8))
     for name, own in figures_of(MOONSHARD, BENCH / "compress.lua", out / "step-00000008", out).items():
-        print(f"| zstd over byte planes, trained {name} | {100 * own['saved']:.1f}% smaller, {own['mb_per_s']:.0f} MB/s a core | | |", flush=True)
+        print(
+            f"| zstd over byte planes, trained {name} | {100 * own['saved']:.1f}% smaller, {own['mb_per_s']:.0f} MB/s a core | | |",
+            flush=True,
+        )
     shutil.rmtree(out)
 
 
@@ -202,8 +234,11 @@ def growth(options: argparse.Namespace) -> None:
         ("tensors (1,000 parameters): save and load", state_figures("1000x1024"), state_figures("10000x1024")),
         ("corpus (10 MB): tokenize", tokenize_figures(options.folder, 10**7), tokenize_figures(options.folder, 10**8)),
     ):
-        print(f"| Ten times the {work} | {large[0]:.3g} s, {large[1]:.0f} MiB | once: {small[0]:.3g} s, {small[1]:.0f} MiB "
-              f"| {large[0] / small[0]:.1f}x time, {large[1] / small[1]:.1f}x memory |", flush=True)
+        print(
+            f"| Ten times the {work} | {large[0]:.3g} s, {large[1]:.0f} MiB | once: {small[0]:.3g} s, {small[1]:.0f} MiB "
+            f"| {large[0] / small[0]:.1f}x time, {large[1] / small[1]:.1f}x memory |",
+            flush=True,
+        )
     print(f"| Planning a 70B shape for 4,096 ranks | {output_of(BUILD / 'tests/store/store_scale_test').strip()} | | |")
 
 

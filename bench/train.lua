@@ -29,6 +29,8 @@ shapes.median(model, 3, step)
 local seconds = shapes.median(model, args.steps, step)
 local memory = mesh:memory()
 ms.print(ms.json.encode {
-  step_s = seconds, tokens_per_s = #batch * args.batch * args.seq / seconds,
-  peak_gpu_gib = memory.device.reserved / 2 ^ 30, device_used_gib = (memory.capacity - memory.free) / 2 ^ 30,
+  step_s = seconds,
+  tokens_per_s = #batch * args.batch * args.seq / seconds,
+  peak_gpu_gib = memory.device.reserved / 2 ^ 30,
+  device_used_gib = (memory.capacity - memory.free) / 2 ^ 30,
 })

@@ -14,7 +14,9 @@ function check.refuse(format, ...) return native.host.refuse(format:format(...))
 ---@return any[]
 function check.sorted_keys(map)
   local keys = {}
-  for key in pairs(map) do keys[#keys + 1] = key end
+  for key in pairs(map) do
+    keys[#keys + 1] = key
+  end
   table.sort(keys, function(a, b)
     if type(a) ~= type(b) then return type(a) < type(b) end
     if type(a) == "number" then return a < b end
@@ -28,7 +30,9 @@ end
 ---@return integer
 local function edit_distance(a, b)
   local above = {}
-  for j = 0, #b do above[j] = j end
+  for j = 0, #b do
+    above[j] = j
+  end
   for i = 1, #a do
     local row = { [0] = i }
     for j = 1, #b do
@@ -47,7 +51,9 @@ function check.nearest(word, candidates)
   local best, best_distance = nil, math.huge
   for _, candidate in ipairs(candidates) do
     local distance = edit_distance(tostring(word):sub(1, 200), candidate)
-    if distance < best_distance then best, best_distance = candidate, distance end
+    if distance < best_distance then
+      best, best_distance = candidate, distance
+    end
   end
   return best
 end
@@ -111,8 +117,12 @@ function check.value(what, value, kind)
     if not narrow and (type(value) == name or class == "moonshard." .. name) then return value end
     wanted[#wanted + 1] = narrow and narrow[1] or (name:find "^[aeiou]" and "an " or "a ") .. name
   end
-  return check.refuse("%s is %s, and must be %s", what, value == nil and "missing" or check.show(value),
-    table.concat(wanted, " or "))
+  return check.refuse(
+    "%s is %s, and must be %s",
+    what,
+    value == nil and "missing" or check.show(value),
+    table.concat(wanted, " or ")
+  )
 end
 
 --- Refuses unknown options, naming the nearest valid one, and options of the wrong kind. Returns a checked copy.
@@ -126,12 +136,21 @@ function check.options(call, options, kinds)
   for _, name in ipairs(check.sorted_keys(options)) do
     if kinds[name] == nil then
       local words = {}
-      for _, known in ipairs(names) do words[#words + 1] = type(known) == "string" and known or nil end
-      check.refuse("%s has no option %s. Did you mean %s? It takes: %s", call, check.show(name),
-        check.nearest(name, words), table.concat(words, ", "))
+      for _, known in ipairs(names) do
+        words[#words + 1] = type(known) == "string" and known or nil
+      end
+      check.refuse(
+        "%s has no option %s. Did you mean %s? It takes: %s",
+        call,
+        check.show(name),
+        check.nearest(name, words),
+        table.concat(words, ", ")
+      )
     end
   end
-  for _, name in ipairs(names) do checked[name] = check.value(call .. ": " .. name, options[name], kinds[name]) end
+  for _, name in ipairs(names) do
+    checked[name] = check.value(call .. ": " .. name, options[name], kinds[name])
+  end
   return checked
 end
 
@@ -150,15 +169,23 @@ function check.matching(what, pattern, names)
   for _, one in ipairs(patterns) do
     local test, found = check.value(what, one, "string|function"), false
     if type(one) == "string" then
-      local anchored = "^" .. one:gsub("%p", function(c) return c == "*" and ".*" or c == "?" and "." or "%" .. c end) .. "$"
+      local anchored = "^"
+        .. one:gsub("%p", function(c) return c == "*" and ".*" or c == "?" and "." or "%" .. c end)
+        .. "$"
       test = function(name) return name:find(anchored) end
     end
     for _, name in ipairs(names) do
-      if test(name) then matched[name], found = true, true end
+      if test(name) then
+        matched[name], found = true, true
+      end
     end
     if not found then
-      check.refuse("%s: %s matches no name. A glob must match a whole name, such as %s", what, check.show(one),
-        check.nearest(one, names))
+      check.refuse(
+        "%s: %s matches no name. A glob must match a whole name, such as %s",
+        what,
+        check.show(one),
+        check.nearest(one, names)
+      )
     end
   end
   return matched

@@ -13,7 +13,11 @@ local function slot_index(model, slot)
   for index, name in ipairs(slots) do
     if name == slot then return index end
   end
-  return check.refuse("the optimizer has no slot %s. It has: %s", check.show(slot), #slots > 0 and table.concat(slots, ", ") or "none")
+  return check.refuse(
+    "the optimizer has no slot %s. It has: %s",
+    check.show(slot),
+    #slots > 0 and table.concat(slots, ", ") or "none"
+  )
 end
 
 --- A sharded reader of a weight or a slot, wherever it is kept. Local.
@@ -43,7 +47,12 @@ function state.has_slots(model, param) return (select(2, model.native:status(par
 function state.initial(model, param)
   local init = param.init or #param.shape < 2 and 0 or { std = 0.02 }
   if type(init) == "number" then init = { mean = init } end
-  return native.state.initial(param.shape, init.mean or 0, init.std or 0, native.host.random_bits(model.seed, param.name))
+  return native.state.initial(
+    param.shape,
+    init.mean or 0,
+    init.std or 0,
+    native.host.random_bits(model.seed, param.name)
+  )
 end
 
 --- Forgets the gradients that no update has used yet. Local.
@@ -58,7 +67,9 @@ end
 ---@param params moonshard.Param[]
 ---@param whole boolean
 function state.mark_written(model, params, whole)
-  for _, param in ipairs(params) do param.has_values, param.version = true, param.version + 1 end
+  for _, param in ipairs(params) do
+    param.has_values, param.version = true, param.version + 1
+  end
   model.has_values = true
   for _, param in ipairs(model.params) do
     param.has_values = whole and param.has_values
@@ -75,7 +86,11 @@ function state.fill(model, fills)
   local entries, weights, slots = {}, {}, false
   for i, fill in ipairs(fills) do
     entries[i] = { fill.param.index, slot_index(model, fill.slot), fill.reader }
-    if fill.slot then slots = true else weights[#weights + 1] = fill.param end
+    if fill.slot then
+      slots = true
+    else
+      weights[#weights + 1] = fill.param
+    end
   end
   local failure, written = native.state.fill(model.native, entries)
   if failure and not written then check.refuse("%s", failure) end

@@ -21,7 +21,9 @@ describe("moonshard check", function()
   end)
 
   it("finds option, mesh, name and shape errors", function()
-    local function fails(words, ...) jobs.fail({ "check", "finetune", "--ranks", 8, "--", finetune(llama, harness.scratch(), words) }, ...) end
+    local function fails(words, ...)
+      jobs.fail({ "check", "finetune", "--ranks", 8, "--", finetune(llama, harness.scratch(), words) }, ...)
+    end
     fails({ "--warmpu", 3 }, "--warmup")
     fails({ "--replicate", 3 }, "8 ranks")
     fails({ "--tensor", 4 }, "would: 1, 2")
@@ -37,7 +39,11 @@ describe("moonshard check", function()
     local out = harness.scratch() .. "/run"
     jobs.succeed { "finetune", finetune(llama, out, "--stop-at", 2) }
     local before = select(2, jobs.shell("ls -lR --full-time " .. jobs.quote(out)))
-    jobs.fail({ "check", "finetune", "--ranks", 3, "--", finetune(llama, out, "--batch", 16) }, "cannot resume", "batch")
+    jobs.fail(
+      { "check", "finetune", "--ranks", 3, "--", finetune(llama, out, "--batch", 16) },
+      "cannot resume",
+      "batch"
+    )
     jobs.succeed { "check", "finetune", "--ranks", 3, "--", finetune(llama, out) }
     assert.equal(before, select(2, jobs.shell("ls -lR --full-time " .. jobs.quote(out))))
   end)
@@ -57,7 +63,10 @@ describe("moonshard check", function()
       end
       ms.print(ms.json.encode(mesh:memory().device.peak))
     ]]
-    for _, words in ipairs { { "--samples", harness.samples }, { "--samples", harness.samples, "--tensor", 2, "--recompute" } } do
+    for _, words in ipairs {
+      { "--samples", harness.samples },
+      { "--samples", harness.samples, "--tensor", 2, "--recompute" },
+    } do
       local real = last_json(jobs.succeed { ranks = 4, recipe, words })
       assert.is_true(real.activations > 0)
       assert.same(real, last_json(jobs.succeed { "check", recipe, "--ranks", 4, "--json", "--", words }).device)
@@ -66,8 +75,27 @@ describe("moonshard check", function()
 
   it("takes a 70B shape on 512 ranks from its config alone", function()
     local peak = last_json(jobs.succeed {
-      "check", "finetune", "--ranks", 512, "--device", "cuda", "--json", "--", "--from", harness.root .. "/examples/llama-70b",
-      "--data", harness.samples .. "/tokens.npy", "--out", harness.scratch(), "--seq", 2048, "--batch", 512, "--micro-batch", 1, "--recompute",
+      "check",
+      "finetune",
+      "--ranks",
+      512,
+      "--device",
+      "cuda",
+      "--json",
+      "--",
+      "--from",
+      harness.root .. "/examples/llama-70b",
+      "--data",
+      harness.samples .. "/tokens.npy",
+      "--out",
+      harness.scratch(),
+      "--seq",
+      2048,
+      "--batch",
+      512,
+      "--micro-batch",
+      1,
+      "--recompute",
     }).device
     assert.near(1, peak.weights * 512 / 4 / 70553706496, 0.01)
     assert.equal(peak.weights, 2 * peak.compute_copy)

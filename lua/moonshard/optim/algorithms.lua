@@ -18,7 +18,9 @@ algorithms.sgd = {
     if group.nesterov and (group.momentum == 0 or group.dampening ~= 0) then
       check.refuse("%s: nesterov needs a momentum above 0, and no dampening", what)
     end
-    if group.momentum == 0 and group.dampening ~= 0 then check.refuse("%s: dampening has no effect without momentum", what) end
+    if group.momentum == 0 and group.dampening ~= 0 then
+      check.refuse("%s: dampening has no effect without momentum", what)
+    end
   end,
   slots = function(groups)
     for _, group in ipairs(groups) do
@@ -28,8 +30,12 @@ algorithms.sgd = {
   end,
   rule = function(group, lr, count)
     return {
-      step_size = lr, weight_decay = group.weight_decay, momentum = group.momentum, gain = 1 - group.dampening,
-      nesterov = group.nesterov, first = count == 1,
+      step_size = lr,
+      weight_decay = group.weight_decay,
+      momentum = group.momentum,
+      gain = 1 - group.dampening,
+      nesterov = group.nesterov,
+      first = count == 1,
     }
   end,
 }
@@ -49,8 +55,14 @@ algorithms.adamw = {
   rule = function(group, lr, count)
     local beta1, beta2 = group.betas[1], group.betas[2]
     return {
-      adamw = true, decay = 1 - lr * group.weight_decay, gain = 1 - beta1, beta2 = beta2, gain2 = 1 - beta2,
-      step_size = lr / (1 - beta1 ^ count), correction = math.sqrt(1 - beta2 ^ count), epsilon = group.eps,
+      adamw = true,
+      decay = 1 - lr * group.weight_decay,
+      gain = 1 - beta1,
+      beta2 = beta2,
+      gain2 = 1 - beta2,
+      step_size = lr / (1 - beta1 ^ count),
+      correction = math.sqrt(1 - beta2 ^ count),
+      epsilon = group.eps,
     }
   end,
 }

@@ -8,13 +8,16 @@ local groups = {}
 local function merged(...)
   local result = {}
   for _, map in ipairs { ... } do
-    for key, value in pairs(map) do result[key] = value end
+    for key, value in pairs(map) do
+      result[key] = value
+    end
   end
   return result
 end
 
 local SHARED = { lr = "nonnegative|function?", weight_decay = "nonnegative?", maximize = "boolean?" }
-local WHOLE = { clip = "positive?", groups = "table?", max_skipped = "count?", stay = { "host", "disk" }, dir = "string?" }
+local WHOLE =
+  { clip = "positive?", groups = "table?", max_skipped = "count?", stay = { "host", "disk" }, dir = "string?" }
 
 --- The parameters that no group matches come first, as a group with the optimizer's own options.
 ---@param call string
@@ -26,12 +29,16 @@ local WHOLE = { clip = "positive?", groups = "table?", max_skipped = "count?", s
 function groups.read(call, model, algorithm, given)
   local options, base = check.options(call, given, merged(SHARED, WHOLE, algorithm.kinds)), {}
   for key, default in pairs(algorithm.defaults) do
-    if options[key] == nil then base[key] = default else base[key] = options[key] end
+    if options[key] == nil then
+      base[key] = default
+    else
+      base[key] = options[key]
+    end
   end
   local all, group_of = { merged(base, { params = {} }) }, {}
   algorithm.check(call, all[1])
   if #(options.groups or {}) ~= #check.sorted_keys(options.groups or {}) then
-    check.refuse("%s: groups must be a list, such as { { match = \"*.bias\", weight_decay = 0 } }", call)
+    check.refuse('%s: groups must be a list, such as { { match = "*.bias", weight_decay = 0 } }', call)
   end
   for i, entry in ipairs(options.groups or {}) do
     local what = ("%s: group %d"):format(call, i)
@@ -46,7 +53,9 @@ function groups.read(call, model, algorithm, given)
       group_of[param] = i
     end
   end
-  for _, param in ipairs(model.params) do table.insert(all[(group_of[param] or 0) + 1].params, param) end
+  for _, param in ipairs(model.params) do
+    table.insert(all[(group_of[param] or 0) + 1].params, param)
+  end
   if #all[1].params == 0 then table.remove(all, 1) end
   return options, all
 end
@@ -66,8 +75,13 @@ end
 ---@return table
 function groups.describe(group, update)
   local names = {}
-  for i, param in ipairs(group.params) do names[i] = param.name end
-  return merged(group, { params = names, lr = groups.rate(group, update), schedule = require("moonshard.lr").describe(group.lr) })
+  for i, param in ipairs(group.params) do
+    names[i] = param.name
+  end
+  return merged(
+    group,
+    { params = names, lr = groups.rate(group, update), schedule = require("moonshard.lr").describe(group.lr) }
+  )
 end
 
 return groups

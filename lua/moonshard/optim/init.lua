@@ -29,7 +29,9 @@ local optim = {}
 ---@param call string
 ---@param ... any
 function Optimizer:enter(call, ...)
-  if self.model.optimizer ~= self then check.refuse("%s: a newer optimizer of the same model has replaced this one", call) end
+  if self.model.optimizer ~= self then
+    check.refuse("%s: a newer optimizer of the same model has replaced this one", call)
+  end
   self.model:enter(call, ...)
 end
 
@@ -37,7 +39,10 @@ end
 ---@param call string
 function Optimizer:require_values(call)
   if not self.has_values then
-    check.refuse("%s: the optimizer has no values since a failure. Restore the run, or call optimizer:load or :reset.", call)
+    check.refuse(
+      "%s: the optimizer has no values since a failure. Restore the run, or call optimizer:load or :reset.",
+      call
+    )
   end
 end
 
@@ -46,7 +51,9 @@ end
 ---@return { algorithm: string, clip?: number, groups: table[] }
 function Optimizer:settings(update)
   local settings = { algorithm = self.algorithm, clip = self.clip, groups = {} }
-  for i, group in ipairs(self.groups) do settings.groups[i] = groups.describe(group, math.max(update or self.steps, 1)) end
+  for i, group in ipairs(self.groups) do
+    settings.groups[i] = groups.describe(group, math.max(update or self.steps, 1))
+  end
   return settings
 end
 
@@ -54,7 +61,9 @@ end
 ---@param counts { steps: integer, skipped?: integer, updates?: table<string, integer> }
 function Optimizer:set_counts(counts)
   self.steps, self.skipped, self.skipped_in_a_row, self.updates = counts.steps, counts.skipped or 0, 0, {}
-  for _, param in ipairs(self.model.params) do self.updates[param.name] = (counts.updates or {})[param.name] or 0 end
+  for _, param in ipairs(self.model.params) do
+    self.updates[param.name] = (counts.updates or {})[param.name] or 0
+  end
   self.has_values, self.model.step = true, self.steps
 end
 
@@ -79,10 +88,16 @@ local function apply(optimizer, rates, multiplier)
   state.mark_written(model, updated, not written)
   if written then optimizer.has_values = false end
   if failure then
-    check.refuse("optimizer:step: %s\n  %s", failure, written and "The update broke off, so the model and the optimizer "
-      .. "now have no values. Resume the run." or "The gradients are dropped, and nothing else has changed.")
+    check.refuse(
+      "optimizer:step: %s\n  %s",
+      failure,
+      written and "The update broke off, so the model and the optimizer " .. "now have no values. Resume the run."
+        or "The gradients are dropped, and nothing else has changed."
+    )
   end
-  for _, param in ipairs(updated) do optimizer.updates[param.name] = optimizer.updates[param.name] + 1 end
+  for _, param in ipairs(updated) do
+    optimizer.updates[param.name] = optimizer.updates[param.name] + 1
+  end
 end
 
 ---@param model moonshard.Model
@@ -96,7 +111,9 @@ end
 ---@return { lr: number, grad_norm: number, skipped: boolean } update the first group's rate, and the norm before clipping
 function Optimizer:step()
   local model, rates = self.model, {}
-  for i, group in ipairs(self.groups) do rates[i] = groups.rate(group, self.steps + 1) end
+  for i, group in ipairs(self.groups) do
+    rates[i] = groups.rate(group, self.steps + 1)
+  end
   self:enter("optimizer:step", self.steps + 1, rates)
   self:require_values "optimizer:step"
   model:require_values "optimizer:step"
@@ -116,8 +133,12 @@ function Optimizer:step()
   self.steps, self.skipped = self.steps + 1, self.skipped + (skipped and 1 or 0)
   model.step, self.skipped_in_a_row = self.steps, finite and 0 or self.skipped_in_a_row + 1
   if self.skipped_in_a_row >= self.max_skipped then
-    check.refuse("optimizer:step: the gradients were not finite in %d updates in a row, up to update %d.\n  The weights "
-      .. "are those from before. Check the data and the learning rate, or raise max_skipped.", self.skipped_in_a_row, self.steps)
+    check.refuse(
+      "optimizer:step: the gradients were not finite in %d updates in a row, up to update %d.\n  The weights "
+        .. "are those from before. Check the data and the learning rate, or raise max_skipped.",
+      self.skipped_in_a_row,
+      self.steps
+    )
   end
   return { lr = rates[1], grad_norm = norm, skipped = skipped }
 end
@@ -136,7 +157,9 @@ function Optimizer:reset()
   self:enter "optimizer:reset"
   local fills = {}
   for _, param in ipairs(self.model.params) do
-    for _, slot in ipairs(self.slots) do fills[#fills + 1] = { param = param, slot = slot } end
+    for _, slot in ipairs(self.slots) do
+      fills[#fills + 1] = { param = param, slot = slot }
+    end
   end
   state.fill(self.model, fills)
   self:set_counts { steps = 0 }
@@ -149,7 +172,11 @@ end
 function Optimizer:get(name, slot)
   self:enter("optimizer:get", name, slot)
   self:require_values "optimizer:get"
-  return state.get(self.model, self.model:find("optimizer:get", name), check.value("optimizer:get: the slot", slot, "string"))
+  return state.get(
+    self.model,
+    self.model:find("optimizer:get", name),
+    check.value("optimizer:get: the slot", slot, "string")
+  )
 end
 
 --- Moves the slots off the device and releases their memory there. The next update brings them back; with `stay`, it
@@ -176,11 +203,20 @@ local function new(name, model, given)
   check.value(call .. ": the model", model, "model")
   local options, all = groups.read(call, model, algorithm, given)
   local optimizer = setmetatable({
-    model = model, algorithm = name, groups = all, slots = algorithm.slots(all), clip = options.clip,
-    max_skipped = options.max_skipped or 10, place = options.stay or "device", stay = options.stay ~= nil, offload_dir = options.dir,
+    model = model,
+    algorithm = name,
+    groups = all,
+    slots = algorithm.slots(all),
+    clip = options.clip,
+    max_skipped = options.max_skipped or 10,
+    place = options.stay or "device",
+    stay = options.stay ~= nil,
+    offload_dir = options.dir,
   }, Optimizer)
   local members = {}
-  for i, group in ipairs(all) do members[i] = groups.describe(group, 1).params end
+  for i, group in ipairs(all) do
+    members[i] = groups.describe(group, 1).params
+  end
   options.dir = nil -- may differ from host to host
   model:enter(call, options, members)
   if model.inference then check.refuse("%s: an inference model cannot be trained", call) end
