@@ -5,9 +5,9 @@ local native = require "moonshard.native"
 local job = {
   --- When this rank started, on `native.host.clock`.
   started = native.host.clock(),
-  --- From now on SIGUSR1, SIGTERM and SIGINT only set a flag.
+  --- From now on SIGTERM and SIGINT only set a flag, as SIGUSR1 does from the start.
   catch_signals = native.world.catch_signals,
-  --- Whether this rank has caught a signal.
+  --- Whether this rank has caught a signal, or has since entered a call with a rank that knew of one.
   signalled = native.world.signalled,
 }
 
@@ -35,15 +35,16 @@ function job.exit(code)
   native.world.exit(math.max(table.unpack(world:collect(code))))
 end
 
---- Ends the job on an uncaught error. One that all ranks share is printed once; any other with its rank's traceback.
+--- Ends the job on an uncaught error. One that all ranks share is printed once; any other with its rank.
 ---@param failure { message: string, traceback: string, refusal: boolean }|string
 function job.fail(failure)
   if type(failure) == "string" then failure = { message = failure, traceback = failure, refusal = false } end
   local met, same, first = native.world.meet_failures(failure.message)
-  if not met then native.world.abort(failure.traceback) end
-  if same and first then io.stderr:write(failure.refusal and failure.message or failure.traceback, "\n") end
+  local text = failure.refusal and failure.message or failure.traceback
+  if not met then native.world.abort(failure.message, text) end
+  if same and first then io.stderr:write(text, "\n") end
   if first and not same then
-    io.stderr:write(("moonshard: rank %d: %s\n"):format(native.world.info().rank, failure.traceback))
+    io.stderr:write(("moonshard: rank %d: %s\n"):format(native.world.info().rank, text))
   end
   if same then
     local finished, why = pcall(run_last_tasks)

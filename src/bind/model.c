@@ -3,6 +3,8 @@
 #include "mesh/world.h"
 #include "state/update.h"
 
+#include <string.h>
+
 #define MODEL "moonshard.native_model"
 
 ms_model *ms_bind_check_model(lua_State *L, int index) {
@@ -47,7 +49,9 @@ ms_split ms_bind_check_split(lua_State *L, int index, const ms_shape *shape) {
 
 void ms_bind_abort(lua_State *L, const ms_error *error) {
     const char *where = ms_bind_push_where(L);
-    ms_world_abort("%s%s%s", where, *where ? ": " : "", error->message);
+    const char *message = lua_pushfstring(L, "%s%s%s", where, *where ? ": " : "", error->message);
+    /* Ranks that fail alike differ in their figures, so they are compared up to the first. */
+    ms_world_abort_once(lua_pushlstring(L, error->message, strcspn(error->message, "0123456789")), message);
 }
 
 static int model_close(lua_State *L) {

@@ -2,28 +2,17 @@
 #include "mesh/world.h"
 #include "bind/bind.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <xxhash.h>
-
-static volatile sig_atomic_t signalled;
-
-static void note_signal(int number) { signalled = number; }
 
 static int world_catch_signals(lua_State *L) {
     (void)L;
-    struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
-    sigaction(SIGUSR1, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-    /* A second interrupt from the keyboard ends the process. */
-    action.sa_flags |= (int)SA_RESETHAND;
-    sigaction(SIGINT, &action, NULL);
+    ms_world_catch_signals();
     return 0;
 }
 
 static int world_signalled(lua_State *L) {
-    lua_pushboolean(L, signalled != 0);
+    lua_pushboolean(L, ms_world_signalled());
     return 1;
 }
 
@@ -47,16 +36,15 @@ static int world_simulate(lua_State *L) {
 
 /* meet_failures(message) -> whether all ranks failed, whether alike, whether this is the first with its message */
 static int world_meet_failures(lua_State *L) {
-    size_t size_bytes;
-    const char *message = luaL_checklstring(L, 1, &size_bytes);
     bool same, first;
-    lua_pushboolean(L, ms_world_meet_failures(XXH3_64bits(message, size_bytes), &same, &first));
+    lua_pushboolean(L, ms_world_meet_failures(luaL_checkstring(L, 1), &same, &first));
     lua_pushboolean(L, same);
     lua_pushboolean(L, first);
     return 3;
 }
 
-static int world_abort(lua_State *L) { ms_world_abort("%s", luaL_checkstring(L, 1)); }
+/* abort(key, message): ends the job; of the ranks that do so with the same key, one prints. */
+static int world_abort(lua_State *L) { ms_world_abort_once(luaL_checkstring(L, 1), luaL_checkstring(L, 2)); }
 
 /* exit(code): collective, once the ranks have agreed to end. Closing Lua runs finalisers, which never communicate. */
 static int world_exit(lua_State *L) {

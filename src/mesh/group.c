@@ -10,9 +10,14 @@
 /* MPI counts are ints, so longer messages go in parts. */
 #define PART_BYTES ((size_t)1 << 30)
 
+enum { SHOWN_BYTES = 480, LINE_BYTES = 768 }; /* of a call's arguments, and of its line in a report */
+
 static ms_group *groups, *world_group;
 
 static void make_communicators(ms_group *group) {
+    ms_collective making = {~group->last_work.channel, 1};
+    ms_watchdog_joined(making);
+    ms_watchdog_waiting(group, making);
     MPI_Group world, members;
     MPI_Comm_group(MPI_COMM_WORLD, &world);
     MPI_Group_incl(world, group->size, group->ranks, &members);
@@ -20,6 +25,8 @@ static void make_communicators(ms_group *group) {
     MPI_Comm_dup(group->work, &group->entry);
     MPI_Group_free(&members);
     MPI_Group_free(&world);
+    ms_progress();
+    ms_watchdog_waiting(NULL, (ms_collective){0});
 }
 
 ms_group *ms_group_of(const int *ranks, int count) {
@@ -29,7 +36,8 @@ ms_group *ms_group_of(const int *ranks, int count) {
     ms_group *group = ms_allocate(1, sizeof *group);
     *group = (ms_group){.size = count,
                         .ranks = memcpy(ms_allocate(size_bytes, 1), ranks, size_bytes),
-                        .hash = XXH3_64bits(ranks, size_bytes),
+                        .last_work.channel = XXH3_64bits_withSeed(ranks, size_bytes, 0),
+                        .last_entry.channel = XXH3_64bits_withSeed(ranks, size_bytes, 1),
                         .alone = count == 1 || ms_world()->simulated,
                         .next = groups};
     while (ranks[group->index] != ms_world()->rank) group->index++;
@@ -63,49 +71,66 @@ int ms_group_size(const ms_group *group) { return group->size; }
 int ms_group_index(const ms_group *group) { return group->index; }
 int ms_group_world_rank(const ms_group *group, int index) { return group->ranks[index]; }
 
-/* Polls eagerly at first, and then leaves the core to others. */
-static void wait_for(const ms_group *group, MPI_Request *request, ms_activity activity) {
+/* Polls eagerly at first, and then leaves the core to others. `last` is the channel's count, which this advances, or
+ * NULL for a message. */
+static void wait_for(const ms_group *group, MPI_Request *request, ms_collective *last) {
+    if (last) {
+        last->serial++;
+        ms_watchdog_joined(*last);
+    }
     int done;
     bool slow = false;
     double began = ms_clock_seconds();
     for (MPI_Test(request, &done, MPI_STATUS_IGNORE); !done; MPI_Test(request, &done, MPI_STATUS_IGNORE)) {
-        if (!slow && ms_clock_seconds() - began > 0.005) {
+        double waited_seconds = ms_clock_seconds() - began;
+        if (!slow && waited_seconds > 0.005) {
             slow = true;
-            ms_watchdog_activity(activity, group);
+            ms_watchdog_waiting(group, last ? *last : (ms_collective){0});
         }
         if (slow)
-            ms_sleep_seconds(5e-5);
+            ms_sleep_seconds(last == &group->last_entry && waited_seconds > 0.5 ? 1e-3 : 5e-5);
         else
             sched_yield();
     }
     ms_progress();
-    if (slow) ms_watchdog_activity(MS_WORKING, NULL);
+    if (slow) ms_watchdog_waiting(NULL, (ms_collective){0});
 }
 
-static _Noreturn void report_disagreement(ms_group *group, const char *call, const char *arguments, const char *where) {
-    char own[512];
-    snprintf(own, sizeof own, "%.80s(%.280s)%s%.120s", call, arguments, *where ? " at " : "", where);
-    char *all = ms_allocate((size_t)group->size, sizeof own);
-    ms_group_all_gather(group, own, all, sizeof own);
-    if (group->index > 0) ms_sleep_seconds(10);
+/* Collective. Shows each member's line, and ends the job. */
+static _Noreturn void report_disagreement(ms_group *group, const char own[LINE_BYTES], const char *verdict,
+                                          const char *advice) {
+    char *all = ms_allocate((size_t)group->size, LINE_BYTES);
+    MPI_Allgather(own, LINE_BYTES, MPI_BYTE, all, LINE_BYTES, MPI_BYTE, group->entry);
+    if (group->index > 0) ms_world_stand_by();
     const char **texts = ms_allocate((size_t)group->size, sizeof *texts);
-    for (int i = 0; i < group->size; i++) texts[i] = all + (size_t)i * sizeof own;
-    fputs("moonshard: the ranks of a mesh made different calls:\n", stderr);
+    for (int i = 0; i < group->size; i++) texts[i] = all + (size_t)i * LINE_BYTES;
+    fprintf(stderr, "moonshard: %s:\n", verdict);
     ms_print_by_rank(group->ranks, texts, group->size);
-    ms_world_abort("every rank of a mesh must make its collective calls in the same order, with the same arguments.");
+    ms_world_abort("%s", advice);
 }
 
 void ms_group_agree(ms_group *group, const char *call, const char *arguments, const char *where,
                     double timeout_seconds) {
     ms_progress();
-    ms_watchdog_call(call, where, timeout_seconds);
+    ms_watchdog_call(group, call, where, timeout_seconds);
     if (group->alone) return;
     uint64_t hash = XXH3_64bits_withSeed(arguments, strlen(arguments), XXH3_64bits(call, strlen(call)));
-    uint64_t bits[2] = {hash, ~hash};
+    /* After an OR over the members, a value and its complement share a bit exactly if the values differed. */
+    uint64_t steps = group->last_work.serial, bits[] = {hash, ~hash, steps, ~steps, ms_world_signalled()};
     MPI_Request request;
-    MPI_Iallreduce(MPI_IN_PLACE, bits, 2, MPI_UINT64_T, MPI_BOR, group->entry, &request);
-    wait_for(group, &request, MS_ENTERING);
-    if (bits[0] & bits[1]) report_disagreement(group, call, arguments, where);
+    MPI_Iallreduce(MPI_IN_PLACE, bits, sizeof bits / sizeof *bits, MPI_UINT64_T, MPI_BOR, group->entry, &request);
+    wait_for(group, &request, &group->last_entry);
+    if (bits[4]) ms_world_pass_signal();
+    if (!(bits[0] & bits[1]) && !(bits[2] & bits[3])) return;
+    char own[LINE_BYTES], rest[32] = "";
+    if (strlen(arguments) > SHOWN_BYTES) snprintf(rest, sizeof rest, "... hash %08x", (unsigned)hash);
+    snprintf(own, sizeof own, "%.80s(%.*s%s)%s%.160s", call, SHOWN_BYTES, arguments, rest, *where ? " at " : "", where);
+    if (bits[0] & bits[1])
+        report_disagreement(
+            group, own, "the ranks of a mesh made different calls",
+            "every rank of a mesh must make its collective calls in the same order, with the same arguments.");
+    report_disagreement(group, own, "some ranks left the call before this one early",
+                        "an error that only some ranks meet inside a collective call is fatal, even under pcall.");
 }
 
 bool ms_group_all_ok(ms_group *group, bool ok, ms_error *error) {
@@ -113,7 +138,7 @@ bool ms_group_all_ok(ms_group *group, bool ok, ms_error *error) {
     int first = ok ? group->size : group->index;
     MPI_Request request;
     MPI_Iallreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, group->work, &request);
-    wait_for(group, &request, MS_WAITING);
+    wait_for(group, &request, &group->last_work);
     if (first < group->size) ms_group_broadcast(group, error, sizeof *error, first);
     return first == group->size;
 }
@@ -126,7 +151,7 @@ void ms_group_broadcast(ms_group *group, void *data, size_t size_bytes, int root
     for (size_t done = 0; !group->alone && done < size_bytes; done += PART_BYTES) {
         MPI_Request request;
         MPI_Ibcast((char *)data + done, part_size(size_bytes, done), MPI_BYTE, root, group->work, &request);
-        wait_for(group, &request, MS_WAITING);
+        wait_for(group, &request, &group->last_work);
     }
 }
 
@@ -138,7 +163,7 @@ void ms_group_all_gather(ms_group *group, const void *own, void *all, size_t siz
     }
     MPI_Request request;
     MPI_Iallgather(own, (int)size_bytes, MPI_BYTE, all, (int)size_bytes, MPI_BYTE, group->work, &request);
-    wait_for(group, &request, MS_WAITING);
+    wait_for(group, &request, &group->last_work);
 }
 
 char *ms_group_gather(ms_group *group, const void *own, size_t size_bytes, int root, uint64_t *sizes_bytes) {
@@ -165,7 +190,7 @@ void ms_group_sum(ms_group *group, uint64_t *values, int count) {
     if (group->alone) return;
     MPI_Request request;
     MPI_Iallreduce(MPI_IN_PLACE, values, count, MPI_UINT64_T, MPI_SUM, group->work, &request);
-    wait_for(group, &request, MS_WAITING);
+    wait_for(group, &request, &group->last_work);
 }
 
 void ms_group_post(ms_group *group, const ms_message *messages, size_t count, ms_requests *posted) {
@@ -184,7 +209,7 @@ void ms_group_post(ms_group *group, const ms_message *messages, size_t count, ms
 }
 
 void ms_group_complete(ms_group *group, ms_requests *posted) {
-    for (size_t i = 0; i < posted->count; i++) wait_for(group, &posted->requests[i], MS_WAITING);
+    for (size_t i = 0; i < posted->count; i++) wait_for(group, &posted->requests[i], NULL);
     free(posted->requests);
     *posted = (ms_requests){0};
 }

@@ -7,12 +7,17 @@
 
 #include <mpi.h>
 
+/* Collectives are numbered on each channel, so that the watchdog can tell who has yet to join one. */
+typedef struct {
+    uint64_t channel, serial; /* serials count from 1; 0 stands for messages between two ranks */
+} ms_collective;
+
 struct ms_group {
     int size, index, *ranks;
-    uint64_t hash;
     bool alone; /* there is nobody to talk to */
     /* Entering a call has a communicator to itself, so that it can never be matched with a rank's work inside one. */
     MPI_Comm work, entry;
+    ms_collective last_work, last_entry;
     void *link;
     ms_group *next;
 };
@@ -27,12 +32,18 @@ void ms_group_post(ms_group *group, const ms_message *messages, size_t count, ms
 void ms_group_complete(ms_group *group, ms_requests *posted);
 void ms_group_close_all(void);
 
-typedef enum { MS_WORKING, MS_ENTERING, MS_WAITING } ms_activity;
-
 void ms_watchdog_start(void);
 void ms_watchdog_stop(void);
-void ms_watchdog_call(const char *call, const char *where, double timeout_seconds);
-void ms_watchdog_activity(ms_activity activity, const ms_group *group);
+void ms_watchdog_call(const ms_group *group, const char *call, const char *where, double timeout_seconds);
+/* This rank has joined the collective. Cheap enough for every one. */
+void ms_watchdog_joined(ms_collective collective);
+/* This rank waits for members of the group, or with NULL no longer does. */
+void ms_watchdog_waiting(const ms_group *group, ms_collective collective);
+
+/* Another rank has had a signal. */
+void ms_world_pass_signal(void);
+/* Gives another rank, which has the same to say, time to end the job. */
+void ms_world_stand_by(void);
 
 /* Prints one line for each run of ranks with the same text, to stderr. */
 void ms_print_by_rank(const int *ranks, const char *const *texts, int count);

@@ -1,16 +1,33 @@
 #include "base/progress.h"
 #include "mesh/internal.h"
 
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 static ms_world_info world = {.size = 1, .local = {0, 1}};
 static MPI_Comm failures;
+static volatile sig_atomic_t signalled;
 
 const ms_world_info *ms_world(void) { return &world; }
+
+static void note_signal(int number) { signalled = number; }
+
+static void catch_signal(int number, int flags) {
+    sigaction(number, &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART | flags}, NULL);
+}
+
+void ms_world_catch_signals(void) {
+    catch_signal(SIGTERM, 0);
+    catch_signal(SIGINT, (int)SA_RESETHAND); /* a second interrupt from the keyboard ends the process */
+}
+
+bool ms_world_signalled(void) { return signalled != 0; }
+void ms_world_pass_signal(void) { signalled = SIGUSR1; }
 
 static void find_local_ranks(void) {
     MPI_Comm host;
@@ -21,6 +38,7 @@ static void find_local_ranks(void) {
 }
 
 void ms_world_start(void) {
+    catch_signal(SIGUSR1, 0);
     gethostname(world.host, sizeof world.host - 1);
     world.launched = getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
     const char *tasks = getenv("SLURM_STEP_NUM_TASKS");
@@ -68,23 +86,45 @@ void ms_world_abort(const char *format, ...) {
     _exit(1);
 }
 
-bool ms_world_meet_failures(uint64_t hash, bool *same, bool *first) {
+void ms_world_stand_by(void) {
+    /* The launcher's SIGTERM cuts one sleep short. */
+    for (double until = ms_clock_seconds() + 10; ms_clock_seconds() < until;) ms_sleep_seconds(0.1);
+}
+
+void ms_world_abort_once(const char *key, const char *message) {
+    enum { TOLD_RANKS = 64 };
+    static uint64_t own;
+    own = XXH3_64bits(key, strlen(key));
+    for (int rank = world.rank + 1; world.launched && rank < world.size && rank <= world.rank + TOLD_RANKS; rank++) {
+        MPI_Request request;
+        MPI_Isend(&own, 1, MPI_UINT64_T, rank, 0, failures, &request);
+        MPI_Request_free(&request);
+    }
+    for (double until = ms_clock_seconds() + 1; world.launched && ms_clock_seconds() < until; ms_sleep_seconds(0.001)) {
+        int found;
+        uint64_t other = ~own;
+        MPI_Iprobe(MPI_ANY_SOURCE, 0, failures, &found, MPI_STATUS_IGNORE);
+        if (found) MPI_Recv(&other, 1, MPI_UINT64_T, MPI_ANY_SOURCE, 0, failures, MPI_STATUS_IGNORE);
+        if (other == own) ms_world_stand_by();
+    }
+    ms_world_abort("%s", message);
+}
+
+bool ms_world_meet_failures(const char *text, bool *same, bool *first) {
     *same = *first = true;
     if (!world.launched) return true;
     /* The request outlives this call if the others never come, so its buffers must too. */
     static uint64_t own, *hashes;
-    own = hash;
+    own = XXH3_64bits(text, strlen(text));
     hashes = ms_allocate((size_t)world.size, sizeof *hashes);
     MPI_Request request;
     MPI_Iallgather(&own, 1, MPI_UINT64_T, hashes, 1, MPI_UINT64_T, failures, &request);
-    /* Lower ranks give up sooner and end the job, so that a sub-mesh's refusal is printed once. */
-    double deadline = ms_clock_seconds() + 1.5 + 2.5 * world.rank / (world.rank + 2.0);
     int done = 0;
-    for (; !done && ms_clock_seconds() < deadline; ms_sleep_seconds(0.001))
+    for (double until = ms_clock_seconds() + 1.5; !done && ms_clock_seconds() < until; ms_sleep_seconds(0.001))
         MPI_Test(&request, &done, MPI_STATUS_IGNORE);
     for (int rank = 0; done && rank < world.size; rank++) {
-        *same = *same && hashes[rank] == hash;
-        *first = *first && !(rank < world.rank && hashes[rank] == hash);
+        *same = *same && hashes[rank] == own;
+        *first = *first && !(rank < world.rank && hashes[rank] == own);
     }
     return done;
 }

@@ -24,8 +24,16 @@ void ms_world_stop(void);
 /* Prints the message, naming this rank, and ends every rank. */
 _Noreturn void ms_world_abort(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* For a failure that other ranks may meet too: of those with the same `key`, only the lowest prints its message. */
+_Noreturn void ms_world_abort_once(const char *key, const char *message);
+
 /* After an uncaught error, waits a moment for all other ranks to have one too. If they do, `*same` tells whether all
- * have the same hash, and `*first` whether no lower rank has this one. */
-bool ms_world_meet_failures(uint64_t hash, bool *same, bool *first);
+ * have the same text, and `*first` whether no lower rank has this one. */
+bool ms_world_meet_failures(const char *text, bool *same, bool *first);
+
+/* From now on SIGTERM and SIGINT only set a flag, as SIGUSR1 does from the start. */
+void ms_world_catch_signals(void);
+/* Whether this rank has had a signal, or has since entered a call with a rank that knew of one. */
+bool ms_world_signalled(void);
 
 #endif

@@ -279,6 +279,8 @@ function meshes.new(options)
   })
   local mesh = build(options)
   mesh.timeout = options.timeout or native.world.default_timeout
+  -- A scheduler signals every rank, and one that is outside the run must not die before the others have saved.
+  if not mesh.member then native.world.catch_signals() end
   meshes.world():together(function()
     if mesh.member then attach(mesh, options.device or "auto") end
   end)
