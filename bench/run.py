@@ -209,10 +209,8 @@ def compress(options: argparse.Namespace) -> None:
     out = options.folder / "compress"
     output_of(*finetune_words(options, out, "--stop-at", 8))
     for name, own in figures_of(MOONSHARD, BENCH / "compress.lua", out / "step-00000008", out).items():
-        print(
-            f"| zstd over byte planes, trained {name} | {100 * own['saved']:.1f}% smaller, {own['mb_per_s']:.0f} MB/s a core | | |",
-            flush=True,
-        )
+        figures = f"{100 * own['saved']:.1f}% smaller, {own['mb_per_s']:.0f} MB/s a core"
+        print(f"| zstd over byte planes, trained {name} | {figures} | | |", flush=True)
     shutil.rmtree(out)
 
 
@@ -235,7 +233,8 @@ def growth(options: argparse.Namespace) -> None:
         ("corpus (10 MB): tokenize", tokenize_figures(options.folder, 10**7), tokenize_figures(options.folder, 10**8)),
     ):
         print(
-            f"| Ten times the {work} | {large[0]:.3g} s, {large[1]:.0f} MiB | once: {small[0]:.3g} s, {small[1]:.0f} MiB "
+            f"| Ten times the {work} | {large[0]:.3g} s, {large[1]:.0f} MiB "
+            f"| once: {small[0]:.3g} s, {small[1]:.0f} MiB "
             f"| {large[0] / small[0]:.1f}x time, {large[1] / small[1]:.1f}x memory |",
             flush=True,
         )

@@ -47,7 +47,8 @@ if not args.load_only then
   local function offload() optimizer:offload "host" end
   local function onload() optimizer:onload() end
   offload()
-  figures.onload_s, figures.offload_s = shapes.median(model, args.runs, onload, offload), shapes.median(model, args.runs, offload, onload)
+  figures.onload_s, figures.offload_s = shapes.median(model, args.runs, onload, offload),
+    shapes.median(model, args.runs, offload, onload)
   onload()
   figures.save_s = shapes.median(model, args.runs, function() run:save { tag = "timed" } end, clear)
   local function save_async() run:save { tag = "timed", async = true } end

@@ -36,14 +36,16 @@ end
 ---@return integer
 local function survey(what, tensor, limit, masks)
   local used, largest, bad = native.graph.survey_ids(check.value(what .. ": the ids", tensor, "tensor"), limit, masks)
-  if not bad then return used, largest end
-  local micro_batch, shape = trace.current(what).micro_batch, tensor.shape
-  local length = shape[#shape] or 1
-  local row, position = bad[1] // length + 1, bad[1] % length
-  local origin = type(micro_batch) == "table" and type(micro_batch.origin) == "table" and micro_batch.origin[row]
-  return check.refuse("%s: the %s %d at position %d of %s is outside the vocabulary of %d.\n  Were the data tokenized "
-    .. "for this model?", what, masks and "target" or "token", bad[2], position,
-    origin and ("row %d (%s)"):format(row, origin) or "row " .. row, limit)
+  if bad then
+    local micro_batch, shape = trace.current(what).micro_batch, tensor.shape
+    local length = shape[#shape] or 1
+    local row, position = bad[1] // length + 1, bad[1] % length
+    local origin = type(micro_batch) == "table" and type(micro_batch.origin) == "table" and micro_batch.origin[row]
+    check.refuse("%s: the %s %d at position %d of %s is outside the vocabulary of %d.\n  Were the data tokenized "
+      .. "for this model?", what, masks and "target" or "token", bad[2], position,
+      origin and ("row %d (%s)"):format(row, origin) or "row " .. row, limit)
+  end
+  return used, largest
 end
 
 --- `x` times the transposed weight [outputs, inputs], plus the bias. With lists of weights and biases, their outputs
@@ -66,7 +68,8 @@ function ops.linear(x, weight, bias, options)
   end
   local outputs = {}
   for i, one in ipairs(weights) do
-    local pair = is_plain_table(one) and check.options(what .. ": a weight", one, { weight = "any", delta = "function" })
+    local pair = is_plain_table(one) and check.options(what .. ": a weight", one,
+      { weight = "any", delta = "function" })
     outputs[i] = ops.linear(x, pair and pair.weight or one, biases and biases[i], options)
     if pair then outputs[i] = ops.add(outputs[i], pair.delta(x)) end
   end
@@ -91,7 +94,8 @@ function ops.positions(tokens)
   local now, shape = trace.current "ops.positions", check.value("ops.positions: the tokens", tokens, "tensor").shape
   local limit = now.model.definition.max_length
   if limit and (shape[#shape] or 0) > limit then
-    check.refuse("the sequences have %d tokens, and this model takes at most %d. Use a shorter seq.", shape[#shape], limit)
+    check.refuse("the sequences have %d tokens, and this model takes at most %d. Use a shorter seq.", shape[#shape],
+      limit)
   end
   return now.positions or native.graph.positions(shape)
 end
@@ -171,7 +175,8 @@ end
 ---@param form? "erf"|"tanh" the exact form, as in PyTorch, if omitted
 ---@return moonshard.Value
 function ops.gelu(x, form)
-  return map("ops.gelu", check.value("ops.gelu: the form", form, { "erf", "tanh" }) == "tanh" and "GELU_TANH" or "GELU_ERF", x)
+  return map("ops.gelu", check.value("ops.gelu: the form", form, { "erf", "tanh" }) == "tanh" and "GELU_TANH"
+    or "GELU_ERF", x)
 end
 
 --- `silu(gate) * up`. One input holds the two side by side.
@@ -184,7 +189,9 @@ function ops.swiglu(gate, up) return map("ops.swiglu", "SWIGLU", gate, up) end
 ---@param x moonshard.Input
 ---@param factor number
 ---@return moonshard.Value
-function ops.scale(x, factor) return map("ops.scale", "AFFINE", x, nil, check.value("ops.scale: the factor", factor, "number")) end
+function ops.scale(x, factor)
+  return map("ops.scale", "AFFINE", x, nil, check.value("ops.scale: the factor", factor, "number"))
+end
 
 --- a + sign * b
 local function combine(what, a, b, sign)
@@ -232,7 +239,8 @@ function ops.exp(x) return map("ops.exp", "EXP", x) end
 ---@param high? number
 ---@return moonshard.Value
 function ops.clamp(x, low, high)
-  low, high = check.value("ops.clamp: low", low, "number?") or -math.huge, check.value("ops.clamp: high", high, "number?") or math.huge
+  low, high = check.value("ops.clamp: low", low, "number?") or -math.huge,
+    check.value("ops.clamp: high", high, "number?") or math.huge
   if low > high then check.refuse("ops.clamp: low is %s, which is above high, %s", low, high) end
   return map("ops.clamp", "CLAMP", x, nil, low, high)
 end

@@ -58,7 +58,8 @@ local function unpack(bytes, at)
     return native.tensor.from_bytes(data, dtype, shape), last
   end
   if tag ~= "{" and tag ~= "[" then return CONSTANTS[tag], at + 1 end
-  local result, count, key = setmetatable({}, tag == "[" and native.json.array or nil), 0, nil
+  local result = setmetatable({}, tag == "[" and native.json.array or nil)
+  local count, key
   count, at = string.unpack("j", bytes, at + 1)
   for _ = 1, count do
     key, at = unpack(bytes, at)

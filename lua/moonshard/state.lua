@@ -25,7 +25,9 @@ end
 ---@param param moonshard.Param
 ---@param slot? string
 ---@return any
-function state.reader(model, param, slot) return native.state.reader(model.native, param.index, slot_index(model, slot)) end
+function state.reader(model, param, slot)
+  return native.state.reader(model.native, param.index, slot_index(model, slot))
+end
 
 --- The whole of a weight or a slot. Collective.
 ---@param model moonshard.Model

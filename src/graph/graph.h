@@ -95,11 +95,11 @@ bool ms_graph_set_loss(ms_graph *graph, int loss, double weight, ms_error *error
 void ms_graph_set_logits(ms_graph *graph, int logits);
 
 /* The shape as a recipe sees it: over the whole tensor axis. */
-ms_shape ms_graph_shape(const ms_graph *graph, int value);
+ms_shape ms_graph_shape(const ms_graph *graph, int id);
 /* The index of the first id that is neither below `limit` nor, if `masks`, -100; or -1. */
 int64_t ms_find_bad_id(const int32_t *ids, int64_t count, int64_t limit, bool masks);
 
-int ms_graph_param(ms_graph *graph, int param);
+int ms_graph_param(ms_graph *graph, int index);
 /* fp32, bf16 or int32. */
 int ms_graph_constant(ms_graph *graph, ms_dtype dtype, const ms_shape *shape, const void *data);
 bool ms_graph_enter(ms_graph *graph, int unit, ms_error *error);

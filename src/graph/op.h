@@ -55,7 +55,7 @@ extern const ms_op ms_enter_op, ms_leave_op, ms_linear_op, ms_map_op, ms_norm_op
 
 /* Makes a float operand of a value: refuses integers and misplaced parameters, and casts to `dtype`. */
 bool ms_graph_operand(ms_graph *graph, const char *op, int *value, ms_dtype dtype, ms_error *error);
-bool ms_graph_check_float(const ms_graph *graph, const char *op, int value, bool allow_split_rows, ms_error *error);
+bool ms_graph_check_float(const ms_graph *graph, const char *op, int id, bool allow_split_rows, ms_error *error);
 bool ms_graph_check_ids(const ms_graph *graph, const char *op, int ids, int64_t limit, bool masks, ms_error *error);
 /* Appends the node and returns its output. */
 int ms_graph_add(ms_graph *graph, ms_node node, ms_dtype dtype, ms_shape shape, ms_cut cut);
@@ -64,7 +64,7 @@ int ms_graph_add_like(ms_graph *graph, ms_node node, int like);
 /* A key for the next random draw, which differs between tensor ranks for a split value. */
 uint64_t ms_graph_draw(ms_graph *graph, bool split);
 /* The split of a parameter's first dimension, where that is not its last. */
-ms_cut ms_graph_row_cut(const ms_graph *graph, int value);
+ms_cut ms_graph_row_cut(const ms_graph *graph, int id);
 /* A whole value on its way into split ones: its gradient is summed over the tensor axis. */
 int ms_graph_share(ms_graph *graph, int value);
 /* The sum of a value over the tensor axis. */
@@ -114,15 +114,15 @@ void ms_block_drop(ms_pass *pass, ms_block **block);
 ms_block *ms_block_own(ms_pass *pass, ms_block *block);
 
 /* NULL for MS_NO_VALUE. */
-void *ms_data(const ms_pass *pass, int value);
+void *ms_data(const ms_pass *pass, int id);
 /* A new reference to a value's bytes; for a parameter, to a copy. */
-ms_block *ms_data_block(ms_pass *pass, int value);
+ms_block *ms_data_block(ms_pass *pass, int id);
 void *ms_new_output(ms_pass *pass, const ms_node *node);
 void *ms_output_gradient(const ms_pass *pass, const ms_node *node);
 /* Where a kernel puts a value's gradient, and whether it must add to what is there. NULL if none is needed. */
-void *ms_gradient_target(ms_pass *pass, int value, bool *accumulate);
+void *ms_gradient_target(ms_pass *pass, int id, bool *accumulate);
 /* Adds a block to a value's gradient, without copying where it is the first. Takes over the caller's reference. */
-void ms_contribute(ms_pass *pass, int value, ms_block *gradient);
+void ms_contribute(ms_pass *pass, int id, ms_block *gradient);
 
 /* Gathers in place over the tensor axis: `data` has a part for each rank, cut off at total_bytes. */
 void ms_tensor_gather(ms_pass *pass, void *data, size_t part_bytes, size_t total_bytes);

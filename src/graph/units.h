@@ -10,7 +10,7 @@ void ms_pass_open(ms_pass *pass, ms_model *model, ms_error *error);
 void ms_pass_close(ms_pass *pass);
 
 /* Starts the gather, unless the unit is here or on its way. */
-void ms_unit_fetch(ms_pass *pass, int unit);
+void ms_unit_fetch(ms_pass *pass, int index);
 /* Later kernels see the whole unit. */
 void ms_unit_await(ms_pass *pass, int unit);
 void ms_unit_drop(ms_pass *pass, int unit);
@@ -18,7 +18,7 @@ void ms_unit_drop(ms_pass *pass, int unit);
 void ms_unit_open_gradient(ms_pass *pass, int unit);
 /* Completes the exchange before it and starts this unit's. The first `active` data-parallel ranks have a micro-batch.
  */
-void ms_unit_send_gradient(ms_pass *pass, int unit, int active);
+void ms_unit_send_gradient(ms_pass *pass, int index, int active);
 /* Adds the gradients that were received, in the order of their micro-batches. */
 void ms_finish_exchange(ms_pass *pass);
 

@@ -65,7 +65,8 @@ int64_t ms_param_gathered_count(const ms_param *param);
 
 /* A model is begun, given its parameters, and then allocated, which is collective. Closing is repeatable and local. */
 void ms_model_begin(ms_model *model, const ms_mesh *mesh, const ms_model_options *options, int unit_count);
-void ms_model_add(ms_model *model, const char *name, const ms_shape *shape, ms_split split, int unit, bool trainable);
+void ms_model_add(ms_model *model, const char *name, const ms_shape *shape, ms_split split, int unit_index,
+                  bool trainable);
 bool ms_model_allocate(ms_model *model, ms_error *error);
 void ms_model_close(ms_model *model);
 

@@ -51,7 +51,8 @@ describe("moonshard check", function()
   it("gives a real run's peak memory by kind", function()
     local recipe = jobs.recipe [[
       local ms = require "moonshard"
-      local args = ms.args { { "samples", type = "string" }, { "tensor", default = 1 }, { "recompute", default = false } }
+      local args = ms.args { { "samples", type = "string" }, { "tensor", default = 1 },
+        { "recompute", default = false } }
       local source, mesh = ms.open(args.samples .. "/llama"), ms.mesh { shard = -1, tensor = args.tensor }
       local model = ms.model(ms.models.from(source), { mesh = mesh, precision = "bf16", recompute = args.recompute })
       local optimizer = ms.optim.adamw(model)

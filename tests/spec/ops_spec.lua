@@ -71,7 +71,9 @@ local frequencies = { 1, 0.1 }
 
 local CASES = {
   { "linear", { { 2, 3, 5 }, { 7, 5 }, { 7 } }, ops.linear },
-  { "transposed linear", { { 3, 5 }, { 5, 7 }, { 7 } }, function(x, w, b) return ops.linear(x, w, b, { transposed = true }) end },
+  { "transposed linear", { { 3, 5 }, { 5, 7 }, { 7 } }, function(x, w, b)
+    return ops.linear(x, w, b, { transposed = true })
+  end },
   { "linear of neighbours", { { 3, 8 }, { 64, 8 }, { 64, 8 }, { 3, 8 }, { 64 }, { 64 }, { 3 } },
     function(x, a, b, c, ...) return ops.linear(x, { a, b, c }, { ... }) end },
   { "linear of neighbours, one used twice", { { 3, 8 }, { 8, 8 }, { 8, 8 } },
@@ -85,7 +87,9 @@ local CASES = {
     return ops.layer_norm(sum, w, b) + sum
   end },
   { "rms_norm by groups", { { 3, 10 }, { 5 } }, ops.rms_norm },
-  { "rope", { { 2, 3, 12 } }, function(x) return ops.rope(x * 2, ops.positions(tokens), frequencies, { heads = 2 }) end },
+  { "rope", { { 2, 3, 12 } }, function(x)
+    return ops.rope(x * 2, ops.positions(tokens), frequencies, { heads = 2 })
+  end },
   { "rope of a value used again", { { 2, 3, 4 } }, function(x)
     local y = x * x
     return ops.rope(y, ops.positions(tokens), frequencies) * y
@@ -96,14 +100,20 @@ local CASES = {
   { "gelu", { { 3, 5 } }, function(x) return ops.gelu(x) + ops.gelu(-x, "tanh") end },
   { "swiglu", { { 3, 10 }, { 3, 5 } }, function(x, y) return ops.swiglu(ops.swiglu(x), y) end },
   { "broadcasts", { { 2, 3, 5 }, { 5 }, { 3, 5 }, {} }, function(x, a, b, c) return (a - x) * b * c + (x + x) - 3 end },
-  { "exp, clamp and minimum", { { 3, 5 }, { 5 } }, function(x, y) return ops.minimum(ops.clamp(ops.exp(x), 0.01, 9), y * 0.1 + 4) + ops.minimum(y - 5, x) end },
+  { "exp, clamp and minimum", { { 3, 5 }, { 5 } }, function(x, y)
+    return ops.minimum(ops.clamp(ops.exp(x), 0.01, 9), y * 0.1 + 4) + ops.minimum(y - 5, x)
+  end },
   { "concat", { { 3, 2 }, { 3, 5 } }, function(x, y) return ops.concat { x, y, x } end },
   { "mse", { { 3, 5 } }, function(x) return (ops.mse(x, noise({ 3, 5 }, "y"))) end },
   { "cross_entropy of logits", { { 2, 3, 67 } }, function(x) return (ops.cross_entropy(x, targets)) end },
   { "cross_entropy with a tied head", { { 67, 5 } },
     function(w) return (ops.cross_entropy(ops.linear(ops.embedding(w, tokens), w), targets)) end },
-  { "scaled cross_entropy", { { 2, 3, 5 }, { 67, 5 } }, function(x, w) return ops.cross_entropy(ops.linear(x, w), targets) * 3 end },
-  { "token_logprobs", { { 2, 3, 5 }, { 67, 5 } }, function(x, w) return ops.token_logprobs(ops.linear(x, w), targets) end },
+  { "scaled cross_entropy", { { 2, 3, 5 }, { 67, 5 } }, function(x, w)
+    return ops.cross_entropy(ops.linear(x, w), targets) * 3
+  end },
+  { "token_logprobs", { { 2, 3, 5 }, { 67, 5 } }, function(x, w)
+    return ops.token_logprobs(ops.linear(x, w), targets)
+  end },
 }
 
 describe("the gradient", function()
@@ -117,7 +127,8 @@ describe("the gradient", function()
         local key, step = "w" .. i, 4e-3
         local base, direction, slope, size = flat(values[key]:totable()), flat(noise(shape, "way"):totable()), 0, 0
         local function loss_at(distance)
-          model:load({ [key] = tensor(shape, function(j) return base[j] + distance * direction[j] end) }, { only = key })
+          model:load({ [key] = tensor(shape, function(j) return base[j] + distance * direction[j] end) },
+            { only = key })
           return model:loss { {} }
         end
         for j = 1, count_of(shape) do
@@ -134,7 +145,9 @@ describe("the gradient", function()
       assert.same({ gradients, loss }, { gradients_of(shapes, fn, { recompute = true }) })
       for key, rounded in pairs((gradients_of(shapes, fn, { precision = "bf16" }))) do
         local difference, size = 0, 0
-        for j, exact in ipairs(gradients[key]) do difference, size = difference + (rounded[j] - exact) ^ 2, size + exact ^ 2 end
+        for j, exact in ipairs(gradients[key]) do
+          difference, size = difference + (rounded[j] - exact) ^ 2, size + exact ^ 2
+        end
         assert.is_true(math.sqrt(difference / size) < 0.03, key)
       end
       local live = mesh:memory().device.live
@@ -168,7 +181,8 @@ describe("a mistake in a loss", function()
   it("is refused with its shapes and its line", function()
     refused({ { 3, 5 }, { 7, 4 } }, ops.linear, "ops_spec.lua:", "[3, 5]", "w2 has [7, 4]")
     refused({ { 3, 5 }, { 3 } }, ops.add, "[3, 5] and [3]")
-    refused({ { 5, 5 } }, function(w) return ops.embedding(w, tokens) end, "token 6 at position 0 of row 2", "vocabulary of 5")
+    refused({ { 5, 5 } }, function(w) return ops.embedding(w, tokens) end, "token 6 at position 0 of row 2",
+      "vocabulary of 5")
     refused({ { 2, 3, 9 } }, function(x) return ops.cross_entropy(x, targets) end, "target 66 at position 2 of row 1")
     refused({ { 2, 5, 25 } }, function(x) return ops.attention(x, { heads = 4 }) end, "4 heads")
     refused({ { 2 } }, function(x) return x:totable() end, "shapes alone")

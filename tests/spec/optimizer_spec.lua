@@ -115,7 +115,9 @@ describe("an optimizer", function()
 
   it("refuses what it would otherwise ignore", function()
     local model = new_model()
-    local function refused(algorithm, options, ...) harness.refused(function() ms.optim[algorithm](model, options) end, ...) end
+    local function refused(algorithm, options, ...)
+      harness.refused(function() ms.optim[algorithm](model, options) end, ...)
+    end
     refused("adamw", { weightdecay = 1 }, "Did you mean weight_decay?")
     refused("adamw", { amsgrad = true }, "amsgrad")
     refused("adamw", { betas = { 0.9, 1 } }, "betas")
@@ -133,7 +135,8 @@ describe("model:init", function()
   it("gives the same values on any mesh, from the seed", function()
     local function values(on, seed)
       if not on.member then return nil end
-      local model <close> = ms.model({ params = { { "w", shape = { 50, 41 }, init = { std = 2, mean = 1 } } }, loss = print }, { mesh = on, seed = seed })
+      local model <close> = ms.model({ params = { { "w", shape = { 50, 41 }, init = { std = 2, mean = 1 } } },
+        loss = print }, { mesh = on, seed = seed })
       model:init()
       return model:get("w"):totable()
     end

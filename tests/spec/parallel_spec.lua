@@ -25,7 +25,8 @@ local function with_run(mesh, settings, work)
     local model <close> = ms.model(definition, options)
     if settings.config then model:init() else model:load(source) end
     local optimizer = ms.optim.adamw(model, { lr = 1e-3, betas = { 0.9, 0.98 }, weight_decay = 0.01, clip = 1.0 })
-    local data = ms.data(harness.samples .. "/tokens.npy", { seq = 16, batch = 12, micro_batch = settings.micro_batch or 2, shuffle = false })
+    local data = ms.data(harness.samples .. "/tokens.npy",
+      { seq = 16, batch = 12, micro_batch = settings.micro_batch or 2, shuffle = false })
     local run <close> = ms.run { dir = dir, model = model, optimizer = optimizer, data = data }
     result = work(run)
   end
@@ -67,7 +68,8 @@ describe("the tensor axis", function()
 
     it("keeps those bits for " .. sample .. " in bf16, with dropout, recomputed", function()
       local alone = trained(meshes.tensor, { sample = sample, dropout = 0.1, model = { precision = "bf16" } })
-      local wide = trained(meshes.tensor_and_three, { sample = sample, dropout = 0.1, model = { precision = "bf16", recompute = true } })
+      local wide = trained(meshes.tensor_and_three,
+        { sample = sample, dropout = 0.1, model = { precision = "bf16", recompute = true } })
       assert.same({ alone.history, alone.digest }, { wide.history, wide.digest })
     end)
   end
@@ -76,14 +78,16 @@ describe("the tensor axis", function()
     for _, kind in ipairs { "qwen2", "qwen3" } do
       local config = harness.read_json(harness.samples .. "/llama/config.json")
       config.model_type, config.initializer_range, config.tie_word_embeddings = kind, 0.2, kind == "qwen2"
-      assert_close(trained(meshes.one, { config = config }, 3).history, trained(meshes.cube, { config = config }, 3).history, 1e-4)
+      assert_close(trained(meshes.one, { config = config }, 3).history,
+        trained(meshes.cube, { config = config }, 3).history, 1e-4)
     end
   end)
 
   it("refuses a degree that does not divide the heads, with the degrees that would", function()
     local mesh, source = ms.mesh { shard = 2, tensor = 4 }, ms.open(harness.samples .. "/llama")
     harness.refused(function() ms.model(ms.models.from(source), { mesh = mesh }) end, "the 2 heads of", "would: 1, 2.")
-    harness.refused(function() ms.model({ params = { { "w", shape = { 4 } } }, loss = print }, { mesh = mesh }) end, "declares a `split`")
+    harness.refused(function() ms.model({ params = { { "w", shape = { 4 } } }, loss = print }, { mesh = mesh }) end,
+      "declares a `split`")
   end)
 
   it("20: reduces each parameter as it is placed", function()

@@ -71,12 +71,16 @@ end
 local function summary(args, progress)
   local memory = meshes.new({ shard = -1 }):memory()
   if args.json then return native.json.encode { device = memory.device.peak, host = memory.host.peak } end
-  local lines = { ("check: %s runs as rank %d of %d, with device auto as %s"):format(args.recipe, args.rank, args.ranks, meshes.auto) }
-  if progress.cut_short then lines[2] = ("check: stopped after %d updates; the code behind the loop was not reached"):format(MOST_UPDATES) end
+  local lines = { ("check: %s runs as rank %d of %d, with device auto as %s"):format(args.recipe, args.rank, args.ranks,
+    meshes.auto) }
+  if progress.cut_short then
+    lines[2] = ("check: stopped after %d updates; the code behind the loop was not reached"):format(MOST_UPDATES)
+  end
   lines[#lines + 1] = ("%-16s %12s %12s"):format("peak memory", "device", "host")
   for _, use in ipairs(USES) do
     local function shown(place) return memory[place].peak[use] > 0 and report.bytes(memory[place].peak[use]) or "-" end
-    lines[#lines + 1] = ("  %-14s %12s %12s"):format(use == "total" and "all at once" or use:gsub("_", " "), shown "device", shown "host")
+    lines[#lines + 1] = ("  %-14s %12s %12s"):format(use == "total" and "all at once" or use:gsub("_", " "),
+      shown "device", shown "host")
   end
   return table.concat(lines, "\n")
 end
@@ -103,9 +107,13 @@ return function(words)
     { "device", choices = { "cpu", "cuda" }, help = "what device auto becomes (default: as on this machine)" },
     { "json", default = false, help = "end with the peak bytes as one line of JSON" },
   }, own)
-  if native.world.info().launched then ms.refuse "moonshard check runs alone, without mpirun. Give the ranks with --ranks." end
+  if native.world.info().launched then
+    ms.refuse "moonshard check runs alone, without mpirun. Give the ranks with --ranks."
+  end
   if args.ranks > 1 << 20 then ms.refuse("--ranks is %d, and must be at most %d", args.ranks, 1 << 20) end
-  if args.rank >= args.ranks then ms.refuse("--rank is %d, and must be below --ranks, which is %d", args.rank, args.ranks) end
+  if args.rank >= args.ranks then
+    ms.refuse("--rank is %d, and must be below --ranks, which is %d", args.rank, args.ranks)
+  end
   meshes.simulate(args.ranks, args.rank, args.device)
   ms.rank, ms.world_size = args.rank, args.ranks
 

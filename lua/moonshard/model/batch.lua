@@ -14,7 +14,7 @@ local function draws_of(model, batch)
   local key, counted, samples = native.host.random_bits(model.seed, model.step, model.pending_calls), 1, 0
   local function rows(k)
     local tokens = type(batch[k]) == "table" and batch[k].tokens
-    return native.tensor.is(tokens) and tokens.shape[1]
+    return tokens and native.tensor.is(tokens) and tokens.shape[1]
   end
   return function(k)
     if not rows(k) then return native.host.random_bits(key, k), 0 end

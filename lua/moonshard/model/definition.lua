@@ -21,7 +21,7 @@ local native = require "moonshard.native"
 
 ---@class moonshard.Definition
 ---@field params moonshard.ParamDeclaration[]
----@field loss fun(p: table<string, moonshard.Value>, micro_batch: table): moonshard.Value, number? a mean, and its weight
+---@field loss fun(p: table<string, moonshard.Value>, micro_batch: table): moonshard.Value, number? a mean; a weight
 ---@field forward? fun(p: table<string, moonshard.Value>, micro_batch: table): moonshard.Value logits, for `generate`
 ---@field vocabulary? integer
 ---@field max_length? integer
@@ -56,7 +56,9 @@ local function read_declaration(declared, position)
     "string?", name = "string?", shape = declared.tie and "table?" or "table", init = "number|table?", unit = "string?",
     tie = "string?", split = "table?", frozen = "boolean?", optional = "boolean?",
   })
-  if name == "" or name:find "%c" or not utf8.len(name) then check.refuse("ms.model: %q cannot name a parameter", name) end
+  if name == "" or name:find "%c" or not utf8.len(name) then
+    check.refuse("ms.model: %q cannot name a parameter", name)
+  end
   param.name, param.shape = name, param.shape and table.move(param.shape, 1, #param.shape, 1, {})
   for i, size in ipairs(param.shape or {}) do param.shape[i] = check.value(what .. ": each size", size, "count") end
   if type(param.init) == "table" then
@@ -106,7 +108,8 @@ end
 local function add_alias(by_name, declared)
   local param = by_name[declared.tie]
   if not param or param.name ~= declared.tie then
-    check.refuse("ms.model: %s is tied to %s, which is no parameter with a shape of its own", declared.name, declared.tie)
+    check.refuse("ms.model: %s is tied to %s, which is no parameter with a shape of its own", declared.name,
+      declared.tie)
   end
   if declared.shape and table.concat(declared.shape, ",") ~= table.concat(param.shape, ",") then
     check.refuse("ms.model: %s is tied to %s, and their shapes differ", declared.name, declared.tie)
@@ -135,10 +138,13 @@ function definitions.read(definition, tensor_degree, inference)
     if declared.tie then
       ties[#ties + 1] = declared
     else
-      if declared.unit and not units[declared.unit] then unit_count, units[declared.unit] = unit_count + 1, unit_count + 1 end
+      if declared.unit and not units[declared.unit] then
+        unit_count, units[declared.unit] = unit_count + 1, unit_count + 1
+      end
       local param = {
         name = declared.name, index = #params + 1, shape = declared.shape, aliases = {}, init = declared.init,
-        split = declared.split, unit_index = units[declared.unit] or 0, trainable = not inference and not declared.frozen,
+        split = declared.split, unit_index = units[declared.unit] or 0, trainable = not inference
+          and not declared.frozen,
         has_values = false, version = 0,
       }
       params[param.index], by_name[param.name] = param, param

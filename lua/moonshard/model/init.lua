@@ -47,7 +47,8 @@ function Model:require_values(call)
   if self.has_values then return end
   for _, param in ipairs(self.params) do
     if not param.has_values then
-      check.refuse("%s: the model has no values (for %s). Call model:init() or model:load(source) first.", call, param.name)
+      check.refuse("%s: the model has no values (for %s). Call model:init() or model:load(source) first.", call,
+        param.name)
     end
   end
 end
@@ -57,7 +58,8 @@ end
 ---@param name any
 ---@return moonshard.Param
 function Model:find(call, name)
-  return self.by_name[name] or check.refuse("%s: the model has no parameter %s. Did you mean %s?", call, check.show(name),
+  return self.by_name[name] or check.refuse("%s: the model has no parameter %s. Did you mean %s?", call,
+    check.show(name),
     check.nearest(name, check.sorted_keys(self.by_name)))
 end
 
@@ -253,12 +255,14 @@ function models.new(definition, options)
   })
   local mesh = options.mesh or require("moonshard.mesh").new { shard = -1 }
   if options.inference and (options.recompute or options.reduction) then
-    check.refuse("ms.model: %s is for training, and this is an inference model", options.recompute and "recompute" or "reduction")
+    check.refuse("ms.model: %s is for training, and this is an inference model", options.recompute and "recompute"
+      or "reduction")
   end
   local params, by_name, units = definitions.read(definition, mesh.shape.tensor, options.inference)
   local model = setmetatable({
     mesh = mesh, definition = definition, params = params, by_name = by_name, units = units,
-    precision = options.precision or mesh.device == "cuda" and "bf16" or "fp32", reduction = options.reduction or "ordered",
+    precision = options.precision or mesh.device == "cuda" and "bf16" or "fp32", reduction = options.reduction
+      or "ordered",
     inference = options.inference or false, seed = options.seed or 0, step = 0, place = "device", stay = false,
     has_values = false, pending = false, pending_weight = 0.0, pending_calls = 0, serial = (counts[mesh] or 0) + 1,
   }, Model)

@@ -1,6 +1,5 @@
 --- Tracing: a model's Lua functions run once for each micro-batch, on shapes alone, and leave a graph for C to run.
 local check = require "moonshard.check"
-local native = require "moonshard.native"
 
 --- A parameter or a result inside a model's `loss` or `forward`. It has a shape, and no elements that Lua can read.
 --- `+`, `-`, `*` and negation work as `ms.ops.add`, `sub` and `mul` do.
@@ -87,7 +86,8 @@ end
 ---@return any
 function trace.run(what, context, fn)
   if current then check.refuse "a model cannot be run from inside a model's loss or forward" end
-  current = { model = context.model, graph = context.graph, micro_batch = context.micro_batch, positions = context.positions, constants = {} }
+  current = { model = context.model, graph = context.graph, micro_batch = context.micro_batch,
+    positions = context.positions, constants = {} }
   local _ <close> = setmetatable({}, { __close = function() current = nil end })
   if context.positions then context.graph:use_caches(trace.id(what, context.positions)) end
   local result, second = fn(parameters(context.model, context.graph), context.micro_batch)
@@ -106,7 +106,8 @@ function trace.unit(name, fn, ...)
   check.value("ms.unit: the function", fn, "function")
   if not now.model.units[name] then
     local nearest = check.nearest(name, check.sorted_keys(now.model.units))
-    check.refuse("ms.unit: no parameter is in the unit %s.%s", check.show(name), nearest and " Did you mean " .. nearest .. "?" or "")
+    check.refuse("ms.unit: no parameter is in the unit %s.%s", check.show(name), nearest
+      and " Did you mean " .. nearest .. "?" or "")
   end
   now.graph:enter(now.model.units[name])
   local _ <close> = setmetatable({}, { __close = function() now.graph:leave() end })

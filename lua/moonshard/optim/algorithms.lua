@@ -6,7 +6,7 @@ local check = require "moonshard.check"
 ---@field defaults table
 ---@field check fun(what: string, group: table)
 ---@field slots fun(groups: table[]): string[]
----@field rule fun(group: table, lr: number, count: integer): table as ms_update_args; `count` is the parameter's, from 1
+---@field rule fun(group: table, lr: number, count: integer): table as ms_update_args, for a count from 1
 
 ---@type table<string, moonshard.Algorithm>
 local algorithms = {}

@@ -107,8 +107,9 @@ local function check_places(model)
 end
 
 --- One update, on all ranks or none, from the gradients since the last. Brings offloaded state back first. Gradients
---- that are not finite, or a batch of weight 0, skip it; `max_skipped` non-finite ones in a row are an error. Collective.
----@return { lr: number, grad_norm: number, skipped: boolean } update the first group's rate, and the norm before clipping
+--- that are not finite, or a batch of weight 0, skip it; `max_skipped` non-finite ones in a row are an error.
+--- Collective.
+---@return { lr: number, grad_norm: number, skipped: boolean } update the first group's lr; the norm before clipping
 function Optimizer:step()
   local model, rates = self.model, {}
   for i, group in ipairs(self.groups) do
