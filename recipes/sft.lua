@@ -35,6 +35,7 @@ local args = ms.args {
 
   { "save_every", type = "index", default = 100, help = "updates between checkpoints; 0 for the last alone" },
   { "keep", type = "count", help = "checkpoints to keep, besides the best (default: all)" },
+  { "export_dtype", choices = { "fp32", "bf16", "fp16" }, help = "of OUT/hf (default: that of --from)" },
   { "stop_at", type = "count", help = "save and exit after this update" },
   { "time_limit", type = "positive", help = "seconds after which to save and exit 75" },
   { "allow", type = "list", help = "settings that may differ from the checkpoint's on resuming" },
@@ -128,7 +129,7 @@ run:save()
 
 local exported = run.extra.best_step or run.step
 if exported ~= run.step then model:load(ms.open(args.out .. "/best")) end
-model:export(args.out .. "/hf")
+model:export(args.out .. "/hf", { dtype = args.export_dtype })
 if args.lora_rank then model:export(args.out .. "/adapter", { adapter = "peft" }) end
 ms.print(("exported the weights of update %d%s to %s/hf%s"):format(exported,
   run.extra.best_loss and (", whose validation loss of %.4f is the lowest,"):format(run.extra.best_loss) or "",

@@ -67,18 +67,19 @@ end
 --- The original parameters, frozen, with each unit's adapters after its last. That keeps neighbours together.
 ---@param definition table
 ---@param adapter moonshard.Adapter gets its layers
----@param targets moonshard.Pattern?
+---@param options table
 ---@return table[]
-local function adapt_params(definition, adapter, targets)
-  local chosen, params, waiting = choose(definition.params, targets), {}, {}
+local function adapt_params(definition, adapter, options)
+  local chosen, params, waiting = choose(definition.params, options.targets), {}, {}
   local is_gpt2 = definition.config and definition.config.model_type == "gpt2"
   for index, param in ipairs(definition.params) do
     params[#params + 1] = copy(check.value("ms.models.lora: a parameter", param, "table"))
     params[#params].frozen = not param.tie or nil
     if chosen[name_of(param)] then
       local module = name_of(param):gsub("%.weight$", "")
-      local layer = { module = module, a = module .. ".lora_A.weight", b = module .. ".lora_B.weight",
-        transposed = (param.transposed or is_gpt2 and param.unit) and true or false }
+      local layer = { module = module, a = module .. ".lora_A.weight", b = module .. ".lora_B.weight" }
+      layer.transposed = options.transposed
+      if layer.transposed == nil then layer.transposed = is_gpt2 and param.unit ~= nil or false end
       adapter.layers[name_of(param)] = layer
       waiting[#waiting + 1], waiting[#waiting + 2] = declare(param, layer, adapter.rank)
     end
@@ -114,11 +115,11 @@ return function(definition, options)
   check.value("ms.models.lora: the definition", definition, "table")
   check.value("ms.models.lora: the definition's params", definition.params, "table")
   options = check.options("ms.models.lora", options,
-    { rank = "count", alpha = "positive?", targets = "string|function|table?" })
+    { rank = "count", alpha = "positive?", targets = "string|function|table?", transposed = "boolean?" })
   if definition.adapter then check.refuse "ms.models.lora: this definition has adapters already" end
 
   local result, adapter = copy(definition), { rank = options.rank, alpha = options.alpha or options.rank, layers = {} }
-  result.adapter, result.params = adapter, adapt_params(definition, adapter, options.targets)
+  result.adapter, result.params = adapter, adapt_params(definition, adapter, options)
   for _, name in ipairs { "forward", "loss" } do
     local original = definition[name]
     result[name] = original and function(p, ...) return original(adapted(p, adapter), ...) end
