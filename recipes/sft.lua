@@ -91,7 +91,8 @@ local run <close> = ms.run {
 local function print_sample()
   local prompt, stop = ms.chat.prompt(template, { { role = "user", content = args.sample } }, tokenizer)
   local answer = model:generate({ prompt }, { max_tokens = args.sample_tokens, temperature = 0, stop = stop })[1]
-  ms.print(("sample after update %d: %s"):format(run.step, tokenizer:decode(answer.tokens, { skip_special = true })))
+  local text = tokenizer:decode(answer.tokens, { skip_special = true })
+  ms.print(("sample after update %d: %s"):format(run.step, ms.json.encode(text)))
 end
 
 local function validate()
