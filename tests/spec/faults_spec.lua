@@ -1,5 +1,5 @@
 -- ranks: 1 2
--- timeout: 600
+-- timeout: 1200
 -- Fails the Nth file operation, for every N, on each rank. After a crash no later operation of that rank works either,
 -- which leaves on the disk what a kill would; tests/jobs/checkpoint_spec.lua has real kills.
 local harness = require "support.harness"
@@ -83,11 +83,10 @@ local function update(run)
 end
 
 describe("faults", function()
-  local print_line = print
-  setup(function()
-    rawset(_G, "print", function() end)
-  end)
-  teardown(function() rawset(_G, "print", print_line) end)
+  -- Thousands of runs have nothing to show.
+  local function nothing() end
+  package.loaded["moonshard.watch"] =
+    { new = function() return { line = nothing, event = nothing, close = nothing } end }
 
   for _, case in ipairs {
     { "blocking saves with pruning", save = {} },
@@ -176,4 +175,21 @@ describe("faults", function()
       assert.is_true(emptied > 0)
     end)
   end
+
+  it("leave offloaded state intact", function()
+    local run <close> = stored.small(harness.scratch())
+    local optimizer = run.optimizer
+    local saved = update(run)
+    run:save()
+    sweep("disk offload", { ERRORS[1], ERRORS[2], ERRORS[3], READ_ERRORS[2] }, function(dir, _, try)
+      local function cycle()
+        optimizer:offload("disk", { dir = dir })
+        optimizer:onload()
+      end
+      try(cycle)
+      assert.same({ saved, 0 }, { run:digest(), run:audit().mismatches })
+      cycle()
+      assert.same({ saved, "device" }, { run:digest(), optimizer.place })
+    end)
+  end)
 end)

@@ -80,6 +80,27 @@ describe("a run", function()
     end
   end)
 
+  it("refuses a schedule that differs only after the saved step, and other data", function()
+    local function with_steps(steps)
+      return { optimizer = { lr = ms.lr.warmup_cosine { peak = 1e-3, warmup = 4, steps = steps } } }
+    end
+    local first = stored.sample(harness.scratch(), with_steps(10))
+    train(first, 1)
+    first:save()
+    first:close()
+    local run <close> = stored.sample(first.dir, with_steps(20))
+    refused(function() run:resume() end, "steps 10", "steps 20", "--allow lr")
+    local other = harness.scratch() .. "/tokens.npy"
+    stored.once(harness.write, other, harness.read(harness.samples .. "/tokens.npy"))
+    run.data = ms.data(other, { seq = 16, batch = 4, micro_batch = 2 })
+    assert.is_true(run:resume { allow = "lr" })
+    other = other:gsub("tokens%.npy$", "changed.npy")
+    stored.once(harness.write, other, harness.read(harness.samples .. "/tokens.npy"))
+    stored.flip(other, 200)
+    run.data = ms.data(other, { seq = 16, batch = 4, micro_batch = 2 })
+    refused(function() run:resume { allow = "lr" } end, "changed.npy", "--allow data")
+  end)
+
   it("refuses what cannot be saved, a second run in its folder, and calls after its end", function()
     local dir = harness.scratch()
     local run = stored.small(dir)
@@ -268,7 +289,11 @@ describe("frozen weights", function()
     assert.same({ true, false, false }, { writes_frozen(1), writes_frozen(2), writes_frozen(3) })
     run.model:load({ a = stored.noise({ 5, 3 }, 1) }, { only = "a" })
     assert.same({ true, false }, { writes_frozen(4), writes_frozen(5) })
+    run.model:unfreeze "a"
     train(run, 6)
+    run.model:freeze "a"
+    assert.is_true(writes_frozen(7))
+    train(run, 8)
     native.fault.set { plain = true }
     local path = run:save()
     native.fault.set()

@@ -118,7 +118,8 @@ end
 local function frozen_files(run, compress)
   local versions = {}
   for _, param in ipairs(run.model.params) do
-    if not param.trainable then versions[#versions + 1] = ("%s %s"):format(param.name, assert(param.version)) end
+    local updates = run.optimizer and run.optimizer.updates[param.name] or 0
+    if not param.trainable then versions[#versions + 1] = ("%s %d %d"):format(param.name, param.version, updates) end
   end
   if #versions == 0 or run.single_file then return nil end
   local version, last = table.concat(versions, "\n") .. tostring(compress or false), run.frozen
