@@ -65,8 +65,8 @@ static void weight_gradient(ms_pass *pass, const ms_node *node, const run *run, 
     const int *weights = node->inputs + 1 + run->first;
     if (!ms_value_of(pass, weights[0])->needs_gradient) return;
     /* A weight that is used elsewhere too may have a gradient already, while its neighbours have none. */
-    bool accumulate[MS_MAX_JOINED], alike = true;
-    void *targets[MS_MAX_JOINED];
+    bool accumulate[MS_MAX_JOINED] = {0}, alike = true;
+    void *targets[MS_MAX_JOINED] = {0};
     for (int i = 0; i < run->count; i++) {
         targets[i] = ms_gradient_target(pass, weights[i], &accumulate[i]);
         alike = alike && accumulate[i] == accumulate[0];
