@@ -1,0 +1,150 @@
+--- The mathematics of GRPO: advantages within groups, and the clipped objective. All local.
+local check = require "moonshard.check"
+local native = require "moonshard.native"
+local ops = require "moonshard.ops"
+
+local grpo = {}
+
+--- Keeps a group whose rewards hardly differ from blowing up.
+local DEVIATION_FLOOR = 1e-4
+local MASKED = -100
+
+---@class moonshard.Sample
+---@field prompt integer[]
+---@field tokens integer[] the completion
+---@field logprobs number[] the completion's, from `model:generate`
+---@field reward number
+---@field advantage? number
+
+--- The mean of `value(sample)` over a list. Local.
+---@param samples any[]
+---@param value fun(sample: any): number
+---@return number
+function grpo.mean(samples, value)
+  local sum = 0.0
+  for _, sample in ipairs(samples) do sum = sum + value(sample) end
+  return sum / #samples
+end
+
+--- Sets each sample's `advantage`: its reward less the mean of its group, over the group's standard deviation. A group
+--- is `size` consecutive samples. Local.
+---@param samples moonshard.Sample[]
+---@param size integer
+function grpo.set_advantages(samples, size)
+  if size < 2 or #samples % size ~= 0 then
+    check.refuse("advantages need whole groups of at least 2, and there are %d samples in groups of %d", #samples, size)
+  end
+  for first = 1, #samples, size do
+    local group = table.move(samples, first, first + size - 1, 1, {})
+    local mean = grpo.mean(group, function(sample) return sample.reward end)
+    local variance = grpo.mean(group, function(sample) return (sample.reward - mean) ^ 2 end) * size / (size - 1)
+    for _, sample in ipairs(group) do
+      sample.advantage = (sample.reward - mean) / (math.sqrt(variance) + DEVIATION_FLOOR)
+    end
+  end
+end
+
+---@param samples moonshard.Sample[]
+---@param by_token boolean
+---@return table
+local function micro_batch_of(samples, by_token)
+  local tokens, targets, old, advantages, weights, length, weight = {}, {}, {}, {}, {}, 0, 0
+  for _, sample in ipairs(samples) do
+    length, weight = math.max(length, #sample.prompt + #sample.tokens - 1), weight + (by_token and #sample.tokens or 1)
+  end
+  for row, sample in ipairs(samples) do
+    local share = 1 / weight / (by_token and 1 or #sample.tokens)
+    tokens[row], targets[row], old[row], advantages[row], weights[row] = {}, {}, {}, {}, {}
+    for i = 1, length do
+      local next_token = i - #sample.prompt + 1
+      local target = sample.tokens[next_token]
+      tokens[row][i], targets[row][i] = sample.prompt[i] or sample.tokens[next_token - 1] or 0, target or MASKED
+      old[row][i], advantages[row][i] = sample.logprobs[next_token] or 0, sample.advantage
+      weights[row][i] = target and share or 0
+    end
+  end
+  local tensor = native.tensor.new
+  return {
+    tokens = tensor(tokens, "int32"), targets = tensor(targets, "int32"),
+    old = tensor(old), advantages = tensor(advantages), weights = tensor(weights), weight = weight,
+  }
+end
+
+--- Samples with advantages, as a batch for `grpo.loss`. Each micro-batch has `old`, the log-probabilities from
+--- generation. Local.
+---@param samples moonshard.Sample[]
+---@param options { micro_batch: integer, average?: "sequence"|"token" } what counts equally; sequences if omitted
+---@return table[]
+function grpo.batch(samples, options)
+  options = check.options("grpo.batch", options, { micro_batch = "count", average = { "sequence", "token" } })
+  local batch = {}
+  for first = 1, #samples, options.micro_batch do
+    local rows = table.move(samples, first, math.min(first + options.micro_batch - 1, #samples), 1, {})
+    batch[#batch + 1] = micro_batch_of(rows, options.average == "token")
+  end
+  return batch
+end
+
+---@param definition moonshard.Definition
+---@param temperature number
+---@return function
+local function logprobs_of(definition, temperature)
+  return function(p, micro_batch)
+    local logits = definition.forward(p, micro_batch)
+    return ops.token_logprobs(temperature == 1 and logits or logits * (1 / temperature), micro_batch.targets)
+  end
+end
+
+--- Puts a model's log-probabilities of the completions into each micro-batch, as `field`. Collective over the model.
+---@param model moonshard.Model
+---@param batch table[]
+---@param field "old"|"reference"
+---@param temperature number
+function grpo.score(model, batch, field, temperature)
+  for k, logprobs in ipairs(model:compute(batch, logprobs_of(model.definition, temperature))) do
+    batch[k][field] = logprobs
+  end
+end
+
+--- The estimate of KL(old, reference) that the loss uses, for a batch that has both. Local.
+---@param batch table[]
+---@return number
+function grpo.divergence(batch)
+  local sum, weight = 0.0, 0
+  for _, micro_batch in ipairs(batch) do
+    local old, reference = micro_batch.old:totable(), micro_batch.reference:totable()
+    for row, weights in ipairs(micro_batch.weights:totable()) do
+      for i, share in ipairs(weights) do
+        local gap = reference[row][i] - old[row][i]
+        sum = sum + micro_batch.weight * share * (math.exp(gap) - gap - 1)
+      end
+    end
+    weight = weight + micro_batch.weight
+  end
+  return sum / weight
+end
+
+--- The loss for `model:backward`. For each token it is `kl * (exp(d) - d - 1) - min(r A, clamp(r, 1 - epsilon,
+--- 1 + epsilon) A)`, where r is its probability over its `old` one, and d is `reference` less its log-probability.
+--- Local.
+---@param definition moonshard.Definition
+---@param options { epsilon: number, kl?: number, temperature?: number }
+---@return function
+function grpo.loss(definition, options)
+  options =
+    check.options("grpo.loss", options, { epsilon = "positive", kl = "nonnegative?", temperature = "positive?" })
+  local logprobs_now, kl = logprobs_of(definition, options.temperature or 1), options.kl or 0
+  return function(p, micro_batch)
+    local logprobs = logprobs_now(p, micro_batch)
+    local ratio = ops.exp(logprobs - micro_batch.old)
+    local clipped = ops.clamp(ratio, 1 - options.epsilon, 1 + options.epsilon)
+    local losses = -ops.minimum(ratio * micro_batch.advantages, clipped * micro_batch.advantages)
+    if kl > 0 then
+      local gap = ops.sub(micro_batch.reference, logprobs)
+      losses = losses + (ops.exp(gap) - gap - 1) * kl
+    end
+    return ops.sum(losses * micro_batch.weights), micro_batch.weight
+  end
+end
+
+return grpo
