@@ -20,14 +20,21 @@ typedef struct {
     ms_mark downloaded;
 } window;
 
+static size_t largest_chunk_bytes(const ms_model *model) {
+    int64_t count = 1;
+    for (int i = 0; i < model->param_count; i++) count = ms_max(count, ms_param_count(&model->params[i]));
+    return (size_t)ms_min(count, CHUNK_ELEMENTS) * sizeof(float);
+}
+
 static bool open_window(ms_model *model, window *window, ms_error *error) {
+    size_t size_bytes = largest_chunk_bytes(model);
     for (int array = 0; array < FIRST_SLOT + model->slot_count; array++) {
         ms_place place = model->homes[array < FIRST_SLOT ? MS_WEIGHTS : MS_SLOTS].place;
         if (place == MS_DEVICE) continue;
-        if (!ms_buffer_take(model->device, MS_DEVICE, MS_USE_STAGING, MS_PIECE_BYTES, &window->device[array], error))
+        if (!ms_buffer_take(model->device, MS_DEVICE, MS_USE_STAGING, size_bytes, &window->device[array], error))
             return false;
         if (place == MS_DISK &&
-            !ms_buffer_take(model->device, MS_HOST, MS_USE_STAGING, MS_PIECE_BYTES, &window->host[array], error))
+            !ms_buffer_take(model->device, MS_HOST, MS_USE_STAGING, size_bytes, &window->host[array], error))
             return false;
     }
     return true;
