@@ -29,13 +29,17 @@ local function check_prompts(model, prompts)
   local definition = model.definition
   if not definition.forward then check.refuse("%s: the model's definition has no forward", CALL) end
   for i, prompt in ipairs(check.value(CALL .. ": the prompts", prompts, "table")) do
-    if type(prompt) ~= "table" or #prompt == 0 then check.refuse("%s: prompt %d must be a list of at least one token", CALL, i) end
+    if type(prompt) ~= "table" or #prompt == 0 then
+      check.refuse("%s: prompt %d must be a list of at least one token", CALL, i)
+    end
     if #prompt >= (definition.max_length or math.huge) then
-      check.refuse("%s: prompt %d has %d tokens, which leaves no room in the model's %d", CALL, i, #prompt, definition.max_length)
+      check.refuse("%s: prompt %d has %d tokens, which leaves no room in the model's %d", CALL, i, #prompt,
+        definition.max_length)
     end
     for position, token in ipairs(prompt) do
       if math.type(token) ~= "integer" or token < 0 or token >= (definition.vocabulary or 1 << 31) then
-        check.refuse("%s: token %d of prompt %d is %s, which is outside the vocabulary", CALL, position, i, check.show(token))
+        check.refuse("%s: token %d of prompt %d is %s, which is outside the vocabulary", CALL, position, i,
+          check.show(token))
       end
     end
   end
@@ -53,6 +57,9 @@ local function read_options(model, given)
   local stop, stops = options.stop or (model.definition.config or {}).eos_token_id or {}, {}
   for _, token in ipairs(type(stop) == "table" and stop or { stop }) do
     stops[check.value(CALL .. ": each stop token", token, "index")] = true
+    if options.stop and token >= (model.definition.vocabulary or math.huge) then
+      check.refuse("%s: the stop token %d is outside the vocabulary of %d", CALL, token, model.definition.vocabulary)
+    end
   end
   return {
     n = options.n or 1, max_tokens = options.max_tokens or 64, temperature = options.temperature or 1,
@@ -94,7 +101,8 @@ local function run_batch(model, generation, options, all_prompts, first, last)
   for row = 1, last - first + 1 do
     results[row] = { prompt = (first + row - 2) // options.n + 1, tokens = {}, logprobs = {}, stopped = false }
     local prompt = all_prompts[results[row].prompt]
-    prompts[row], tokens[row], positions[row], longest = prompt, { prompt[#prompt] }, { #prompt - 1 }, math.max(longest, #prompt)
+    prompts[row], tokens[row], positions[row] = prompt, { prompt[#prompt] }, { #prompt - 1 }
+    longest = math.max(longest, #prompt)
   end
   local capacity = math.min(longest + options.max_tokens, model.definition.max_length or math.maxinteger)
   generation:reset(capacity)
@@ -107,9 +115,13 @@ local function run_batch(model, generation, options, all_prompts, first, last)
     local chosen, logprobs = step(model, generation, options, tokens, positions, uniforms)
     for row, result in ipairs(results) do
       if not done[row] then
+        if logprobs[row] ~= logprobs[row] and not native.world.info().simulated then
+          check.refuse("%s: the logits after prompt %d are not finite. Has the model diverged?", CALL, result.prompt)
+        end
         table.insert(result.tokens, chosen[row])
         table.insert(result.logprobs, logprobs[row])
-        tokens[row][1], positions[row][1], result.stopped = chosen[row], positions[row][1] + 1, options.stops[chosen[row]] or false
+        tokens[row][1], positions[row][1] = chosen[row], positions[row][1] + 1
+        result.stopped = options.stops[chosen[row]] or false
         done[row] = result.stopped or #result.tokens == options.max_tokens or positions[row][1] + 1 == capacity
         left = left - (done[row] and 1 or 0)
       end

@@ -15,13 +15,17 @@ local function pair_up(from, to)
     if not to.by_name[param.name] then check.refuse("ms.refit: the receiving model has no parameter %s", param.name) end
   end
   for i, param in ipairs(to.params) do
-    local source = from.by_name[param.name] or check.refuse("ms.refit: the sending model has no parameter %s", param.name)
+    local source = from.by_name[param.name]
+      or check.refuse("ms.refit: the sending model has no parameter %s", param.name)
     local shapes = { table.concat(source.shape, ", "), table.concat(param.shape, ", ") }
     if shapes[1] ~= shapes[2] then
-      check.refuse("ms.refit: %s is [%s] in the sending model, and [%s] in the receiving one", param.name, shapes[1], shapes[2])
+      check.refuse("ms.refit: %s is [%s] in the sending model, and [%s] in the receiving one", param.name, shapes[1],
+        shapes[2])
     end
     for _, alias in ipairs(param.aliases) do
-      if from.by_name[alias] ~= source then check.refuse("ms.refit: only the receiving model ties %s to %s", alias, param.name) end
+      if from.by_name[alias] ~= source then
+        check.refuse("ms.refit: only the receiving model ties %s to %s", alias, param.name)
+      end
     end
     paired[i] = { source, param }
   end
@@ -51,13 +55,15 @@ local function refit(from, to)
   local both, paired = meshes.union(from.mesh, to.mesh), pair_up(from, to)
   local layouts = {}
   for i, pair in ipairs(paired) do layouts[i] = { pair[1].name, pair[1].shape, pair[1].split, pair[2].split } end
-  both:enter("ms.refit", from.mesh.ranks, from.mesh.shape, to.mesh.ranks, to.mesh.shape, definitions.fingerprint(layouts))
+  both:enter("ms.refit", from.mesh.ranks, from.mesh.shape, to.mesh.ranks, to.mesh.shape,
+    definitions.fingerprint(layouts))
   both:together(function()
     if from.closed or to.closed then check.refuse "ms.refit: the model is closed" end
     if from.mesh.member then from:require_values "ms.refit" end
   end)
   local step, dtype = 0, nil
-  for _, known in ipairs(both:collect { step = from.native and from.step, dtype = to.native and (to.inference and to.precision or "fp32") }) do
+  local own = { step = from.native and from.step, dtype = to.native and (to.inference and to.precision or "fp32") }
+  for _, known in ipairs(both:collect(own)) do
     step, dtype = known.step or step, known.dtype or dtype
   end
   local failure = not native.world.info().simulated

@@ -7,7 +7,9 @@ local residency = {}
 ---@param place any
 ---@param dir? string
 function residency.check_folder(call, place, dir)
-  if place == "disk" and not dir then check.refuse("%s: the disk needs a folder. Pass dir, best on a fast local disk.", call) end
+  if place == "disk" and not dir then
+    check.refuse("%s: the disk needs a folder. Pass dir, best on a fast local disk.", call)
+  end
   if place ~= "disk" and dir then check.refuse('%s: dir is only for the place "disk"', call) end
 end
 
