@@ -74,27 +74,46 @@ static block allocate(ms_device *device, ms_place place, size_t size_bytes) {
 
 static double mebibytes(size_t size_bytes) { return (double)size_bytes / (1 << 20); }
 
-static bool out_of_memory(const ms_device *device, ms_place place, ms_use use, size_t size_bytes, ms_error *error) {
-    static const char *const remedies[MS_USE_COUNT] = {
-        [MS_USE_WEIGHTS] = "a larger shard degree divides weights, gradients and slots",
-        [MS_USE_SLOTS] = "optimizer:offload(\"host\", { stay = true }) keeps slots off the device",
-        [MS_USE_GATHERED] = "precision = \"bf16\", smaller units or reshard_after_forward = true gather less",
-        [MS_USE_ACTIVATIONS] = "recompute = true, a smaller micro-batch or a shorter sequence need fewer activations",
+/* Lists the options that act on memory in use, those on the most first. */
+static void add_remedies(const size_t wanted_bytes[MS_USE_COUNT], ms_error *error) {
+    struct {
+        size_t size_bytes;
+        const char *text;
+    } remedies[] = {
+        {wanted_bytes[MS_USE_WEIGHTS] + wanted_bytes[MS_USE_COMPUTE_COPY] + wanted_bytes[MS_USE_GRADIENTS] +
+             wanted_bytes[MS_USE_SLOTS],
+         "of sharded state: a larger shard degree divides it; model:freeze or LoRA drop gradients and slots"},
+        {wanted_bytes[MS_USE_SLOTS], "of slots: the optimizer's option stay = \"host\" keeps them off the device"},
+        {wanted_bytes[MS_USE_GATHERED],
+         "gathered: precision = \"bf16\", smaller units, or reshard_after_forward = true gather less"},
+        {wanted_bytes[MS_USE_ACTIVATIONS],
+         "of activations: recompute = true, a smaller micro-batch or a shorter sequence need fewer"},
     };
-    size_t wanted[MS_USE_COUNT];
-    ms_error_set(error, "out of %s memory (%s) allocating %.1f MiB of %s. This rank holds:", ms_place_names[place],
+    for (;;) {
+        size_t best = 0;
+        for (size_t i = 1; i < sizeof remedies / sizeof *remedies; i++)
+            if (remedies[i].size_bytes > remedies[best].size_bytes) best = i;
+        if (remedies[best].size_bytes == 0) return;
+        ms_error_set(error, "%s\n  - %.1f MiB %s", error->message, mebibytes(remedies[best].size_bytes),
+                     remedies[best].text);
+        remedies[best].size_bytes = 0;
+    }
+}
+
+static bool out_of_memory(const ms_device *device, ms_place place, ms_use use, size_t size_bytes, ms_error *error) {
+    size_t wanted_bytes[MS_USE_COUNT], free_bytes, total_bytes;
+    ms_error_set(error, "out of %s memory (%s) allocating %.1f MiB of %s.\n  The rank holds:", ms_place_names[place],
                  device->backend->name, mebibytes(size_bytes), ms_use_names[use]);
     for (int i = 0; i < MS_USE_COUNT; i++) {
         size_t held_bytes = ms_device_usage(device, place)->live_bytes[i];
-        wanted[i] = held_bytes + (i == (int)use ? size_bytes : 0);
+        wanted_bytes[i] = held_bytes + (i == (int)use ? size_bytes : 0);
         ms_error_set(error, "%s%s %s %.1f MiB", error->message, i ? "," : "", ms_use_names[i], mebibytes(held_bytes));
     }
     if (place == MS_HOST) return ms_fail(error, "%s.\n  Offload to \"disk\", or save without async.", error->message);
-    ms_error_set(error, "%s.\n  To fit:", error->message);
-    for (int i = 0; i < MS_USE_COUNT; i++)
-        if (remedies[i] && wanted[i] > 0)
-            ms_error_set(error, "%s\n  - %s (%s: %.1f MiB)", error->message, remedies[i], ms_use_names[i],
-                         mebibytes(wanted[i]));
+    device->backend->capacity(device->backend, &free_bytes, &total_bytes);
+    ms_error_set(error, "%s.\n  The device has %.1f of %.1f MiB free. To fit, which `moonshard check` can try out:",
+                 error->message, mebibytes(free_bytes), mebibytes(total_bytes));
+    add_remedies(wanted_bytes, error);
     return false;
 }
 

@@ -68,7 +68,8 @@ describe("preemption", function()
       if pid then interrupt(pid, started) break end
     end
     local code, output = started.wait()
-    assert(table.concat(native.file.list(out), " "):gsub("step%-00000003", "saved"):find "metrics.jsonl saved t", output)
+    assert(table.concat(native.file.list(out), " "):gsub("step%-00000003", "saved"):find "metrics.jsonl saved t",
+      output)
     harness.contains(jobs.succeed { recipe, "--out", out }, digest)
     assert.equal(harness.read(control .. "/metrics.jsonl"), harness.read(out .. "/metrics.jsonl"))
     return code

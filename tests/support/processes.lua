@@ -41,6 +41,8 @@ function processes.ranks(started, count)
 end
 
 -- Returns whether all were there to get it.
-function processes.signal(name, ...) return jobs.shell(("kill -%s %s"):format(name, table.concat({ ... }, " "))) == 0 end
+function processes.signal(name, ...)
+  return jobs.shell(("kill -%s %s"):format(name, table.concat({ ... }, " "))) == 0
+end
 
 return processes

@@ -16,7 +16,9 @@ local function from_lists(nested, world_size)
   local function flatten(list, depth)
     if depth > #sizes then
       local rank = check.value("ms.mesh: each entry of ranks", list, "index")
-      if rank >= world_size then check.refuse("ms.mesh: ranks has rank %d, and the job has %d ranks", rank, world_size) end
+      if rank >= world_size then
+        check.refuse("ms.mesh: ranks has rank %d, and the job has %d ranks", rank, world_size)
+      end
       if seen[rank] then check.refuse("ms.mesh: ranks has rank %d twice", rank) end
       ranks[#ranks + 1], seen[rank] = rank, true
     elseif type(list) ~= "table" or #list == 0 or #list ~= sizes[depth] or #check.sorted_keys(list) ~= #list then

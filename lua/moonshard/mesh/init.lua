@@ -22,7 +22,8 @@ Mesh.__index = Mesh
 
 local meshes = {}
 
---- Internal: starts a collective call. It returns once every rank of the mesh has made the same one, and otherwise ends the job.
+--- Internal: starts a collective call. It returns once every rank of the mesh has made the same one, and otherwise ends
+--- the job.
 ---@param call string
 ---@param ... any the arguments that must be equal on all ranks
 function Mesh:enter(call, ...)
@@ -58,7 +59,8 @@ local function as_failure(problem)
   return { message = tostring(problem), refusal = native.host.is_refusal(problem), where = native.host.where() }
 end
 
---- Internal: runs local work on every rank and returns its results. If it fails anywhere, raises the first failure everywhere.
+--- Internal: runs local work on every rank and returns its results. If it fails anywhere, raises the first failure
+--- everywhere.
 ---@param work function
 ---@param ... any
 ---@return any ...

@@ -82,7 +82,8 @@ function report.mesh(mesh, members)
     if shape[axis] > 1 then append_some(lines, group_lines) end
     if fits and widest > 1 then
       warnings[#warnings + 1] = ("warning: a %s group spans %d hosts, though each would fit on one. Give a host "
-        .. "consecutive ranks (mpirun --map-by slot, srun --distribution=block), or reorder `ranks`."):format(axis, widest)
+        .. "consecutive ranks (mpirun --map-by slot, srun --distribution=block), or reorder `ranks`."):format(axis,
+          widest)
     end
   end
   append_some(lines, rank_lines)

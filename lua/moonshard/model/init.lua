@@ -5,6 +5,7 @@ local definitions = require "moonshard.model.definition"
 local native = require "moonshard.native"
 local residency = require "moonshard.model.residency"
 local state = require "moonshard.state"
+local trace = require "moonshard.model.trace"
 
 ---@class moonshard.Model
 ---@field mesh moonshard.Mesh
@@ -38,6 +39,7 @@ local models = {}
 ---@param ... any
 function Model:enter(call, ...)
   if self.closed then check.refuse("%s: the model is closed", call) end
+  if trace.is_of(self) then check.refuse("%s cannot be called from inside the model's own loss or forward", call) end
   self.mesh:enter(self.serial > 1 and ("%s on model %d"):format(call, self.serial) or call, ...)
 end
 

@@ -42,6 +42,11 @@ function Value.__unm(a) return ops().scale(a, -1) end
 ---@return moonshard.Trace
 function trace.current(what) return current or check.refuse("%s works only inside a model's loss or forward", what) end
 
+--- Whether one of the model's functions is being traced.
+---@param model moonshard.Model
+---@return boolean
+function trace.is_of(model) return current ~= nil and current.model == model end
+
 ---@param id integer
 ---@return moonshard.Value
 function trace.wrap(id) return setmetatable({ id = id, trace = current }, Value) end
