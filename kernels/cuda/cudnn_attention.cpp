@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cinttypes>
+#include <cmath>
 #include <cstdio>
 #include <cudnn_frontend.h>
 #include <map>
@@ -23,6 +24,8 @@ using GraphKey = std::array<int64_t, 16>;
  * need at most the first size. The smallest piece is one key head of one sample, and may need up to the second. */
 constexpr int64_t USUAL_WORKSPACE_BYTES = int64_t{1} << 30;
 constexpr int64_t MOST_WORKSPACE_BYTES = int64_t{8} << 30;
+/* Lengths that keep changing would otherwise pile up compiled kernels. */
+constexpr size_t MOST_GRAPHS = 1024;
 
 enum Port : int64_t { Q = 1, K, V, OUT, LOG_SUMS, Q_GRADIENT, K_GRADIENT, V_GRADIENT, OUT_GRADIENT };
 
@@ -116,7 +119,8 @@ std::unique_ptr<Graph> build_graph(CudnnAttention &cudnn, const ms_attention_arg
     return nullptr;
 }
 
-const Graph *find_graph(CudnnAttention &cudnn, const ms_attention_args &args, bool backward) {
+const Graph *find_graph(Context &context, const ms_attention_args &args, bool backward) {
+    CudnnAttention &cudnn = *context.cudnn;
     auto gradient_stride = [&](const ms_matrix &gradient) { return backward ? gradient.stride : 0; };
     GraphKey key{backward,
                  args.batch,
@@ -134,6 +138,8 @@ const Graph *find_graph(CudnnAttention &cudnn, const ms_attention_args &args, bo
                  gradient_stride(args.k_gradient),
                  gradient_stride(args.v_gradient),
                  gradient_stride(args.out_gradient)};
+    if (cudnn.graphs.size() >= MOST_GRAPHS && cudnn.graphs.count(key) == 0 && wait_until_idle(context, INFINITY))
+        cudnn.graphs.clear();
     auto [entry, is_new] = cudnn.graphs.try_emplace(key);
     if (is_new) entry->second = build_graph(cudnn, args, backward);
     return entry->second.get();
@@ -186,7 +192,7 @@ void run_piece(Context &context, const Graph &graph, const ms_attention_args &ar
 
 bool cudnn_attention(Context &context, const ms_attention_args &args) {
     if (!suits_cudnn(context, args) || !is_aligned(args.log_sums)) return false;
-    const Graph *graph = find_graph(*context.cudnn, args, false);
+    const Graph *graph = find_graph(context, args, false);
     if (!graph) return false;
     execute(context, *graph,
             {{Q, args.q.data}, {K, args.k.data}, {V, args.v.data}, {OUT, args.out.data}, {LOG_SUMS, args.log_sums}},
@@ -209,7 +215,7 @@ bool cudnn_attention_backward(Context &context, const ms_attention_args &args) {
     piece.kv_heads = largest_divisor(args.kv_heads, USUAL_WORKSPACE_BYTES / kv_head_bytes);
     piece.heads = piece.kv_heads * group;
     piece.batch = largest_divisor(args.batch, USUAL_WORKSPACE_BYTES / (kv_head_bytes * args.kv_heads));
-    const Graph *graph = find_graph(*context.cudnn, piece, true);
+    const Graph *graph = find_graph(context, piece, true);
     if (!graph) return false;
     for (int64_t sample = 0; sample < args.batch; sample += piece.batch)
         for (int64_t kv_head = 0; kv_head < args.kv_heads; kv_head += piece.kv_heads)

@@ -71,6 +71,8 @@ void copy_through_staging(Context &context, ms_stream stream, char *into, const 
 void copy_memory(ms_backend *backend, ms_stream stream, void *into, const void *from, size_t size_bytes) {
     Context &context = context_of(backend);
     if (context.failed || size_bytes == 0 || into == from) return;
+    /* A copy to unpinned memory blocks in the driver, where a broken link would go unnoticed. */
+    if (locate_address(backend, into) == MS_ELSEWHERE && !wait_for_mark(context, context.mark(backend, stream))) return;
     if (locate_address(backend, from) == MS_ELSEWHERE)
         copy_through_staging(context, stream, static_cast<char *>(into), static_cast<const char *>(from), size_bytes);
     else
@@ -94,6 +96,11 @@ void *scratch(Context &context, size_t size_bytes) {
     size_bytes += -size_bytes % SCRATCH_STEP_BYTES;
     void *memory = nullptr;
     cudaError_t status = cudaMallocAsync(&memory, size_bytes, context.compute());
+    if (status == cudaErrorMemoryAllocation && context.reclaim) {
+        cudaGetLastError();
+        context.reclaim(&context);
+        status = cudaMallocAsync(&memory, size_bytes, context.compute());
+    }
     if (status == cudaErrorMemoryAllocation)
         fail(context,
              "GPU %d has no room for the %zu MiB of working memory that %s needs. Use a smaller micro-batch, "

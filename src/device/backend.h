@@ -54,6 +54,8 @@ struct ms_backend {
     /* Asks the allocator or the driver where an address, anywhere inside an allocation, physically is. */
     ms_place (*locate)(ms_backend *, const void *address);
     void (*capacity)(ms_backend *, size_t *free_bytes, size_t *total_bytes);
+    /* Set by the host. Releases the device memory that it keeps for reuse, when a kernel's scratch finds no room. */
+    void (*reclaim)(ms_backend *);
 
     /* Between any two places in memory. A source in MS_ELSEWHERE has been read when this returns. */
     void (*copy)(ms_backend *, ms_stream stream, void *into, const void *from, size_t size_bytes);

@@ -45,6 +45,11 @@ static ms_backend *open_cuda(const ms_backend_options *options, ms_error *error)
     return NULL;
 }
 
+static void reclaim(ms_backend *backend) {
+    for (ms_device *device = devices; device < devices + KIND_COUNT; device++)
+        if (device->backend == backend) ms_device_trim(device, MS_DEVICE);
+}
+
 ms_device *ms_device_open(const char *name, const ms_backend_options *options, ms_error *error) {
     int kind = strcmp(name, "cuda") == 0 ? CUDA : strcmp(name, "shapes") == 0 ? SHAPES : CPU;
     ms_device *device = &devices[kind];
@@ -52,7 +57,9 @@ ms_device *ms_device_open(const char *name, const ms_backend_options *options, m
         device->backend = kind == CUDA  ? open_cuda(options, error)
                           : kind == CPU ? ms_cpu_open(options, error)
                                         : ms_shapes_open();
-    return device->backend ? device : NULL;
+    if (!device->backend) return NULL;
+    device->backend->reclaim = reclaim;
+    return device;
 }
 
 void ms_device_close_all(void) {

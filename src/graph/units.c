@@ -35,8 +35,15 @@ static char *own_shards(ms_pass *pass, int unit) {
     ms_pass_take(pass, MS_USE_GATHERED, stored->size_bytes, &pass->units[unit].uploaded);
     ms_vault uploaded = {.size_bytes = stored->size_bytes, .buffer = pass->units[unit].uploaded};
     pass->failed = pass->failed || !ms_vault_copy(device, &uploaded, stored, pass->error);
-    ms_device_order(device, MS_UPLOAD, MS_COMPUTE);
+    pass->units[unit].upload = device->backend->mark(device->backend, MS_UPLOAD);
     return uploaded.buffer.data;
+}
+
+/* Kernels that were queued since the upload started overlap it. */
+static void await_upload(ms_pass *pass, int unit) {
+    ms_backend *backend = pass->model->device->backend;
+    if (pass->units[unit].upload.serial > 0) backend->await(backend, MS_COMPUTE, pass->units[unit].upload);
+    pass->units[unit].upload = (ms_mark){0};
 }
 
 void ms_unit_fetch(ms_pass *pass, int index) {
@@ -47,6 +54,7 @@ void ms_unit_fetch(ms_pass *pass, int index) {
     char *own = state->data = own_shards(pass, index);
     int shards = model->mesh.degree[MS_SHARD];
     if (shards == 1) return;
+    await_upload(pass, index);
     ms_pass_take(pass, MS_USE_GATHERED, bytes_of(pass, unit->gathered_count), &state->gathered);
     state->data = state->gathered.data;
     if (pass->failed) return;
@@ -69,10 +77,12 @@ void ms_unit_fetch(ms_pass *pass, int index) {
 
 void ms_unit_await(ms_pass *pass, int unit) {
     ms_unit_fetch(pass, unit);
+    await_upload(pass, unit);
     pass->failed = pass->failed || !ms_transfer_finish(&pass->units[unit].arriving, pass->error);
 }
 
 void ms_unit_drop(ms_pass *pass, int unit) {
+    await_upload(pass, unit);
     ms_buffer_give(pass->model->device, &pass->units[unit].gathered);
     ms_buffer_give(pass->model->device, &pass->units[unit].uploaded);
     pass->units[unit].data = NULL;
