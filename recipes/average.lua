@@ -6,7 +6,7 @@ local args = ms.args {
   { "from", type = "list", required = true, help = "the checkpoints; the first gives names, dtypes and config" },
   { "weights", type = "list", of = "number", help = "each checkpoint's share (default: equal)" },
   { "out", type = "string", required = true, help = "the folder to write; for --to torch, the file" },
-  { "to", default = "hf", choices = { "native", "hf", "dcp", "torch" }, help = "the format to write" },
+  { "to", choices = { "native", "hf", "dcp", "torch" }, help = "(default: by --like or --out's ending, else hf)" },
   { "config", type = "string", help = "a folder or hub model with config.json, if the first checkpoint has none" },
   { "tokenizer", type = "string", help = "a folder or hub model with tokenizer.json, if the first has none" },
   { "like", type = "string", help = "a checkpoint whose keys, prefix, groups and side files the output is to have" },
@@ -20,5 +20,5 @@ end
 local mean = ms.average(sources, args.weights)
 if args.dtype then mean = mean:cast(args.dtype) end
 
-ms.write(mean, args.out, { format = args.to, like = args.like })
+ms.write(mean, args.out, { format = args.to, otherwise = "hf", like = args.like })
 ms.print(("wrote the mean of %d checkpoints to %s"):format(#sources, args.out))

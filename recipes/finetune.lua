@@ -72,6 +72,7 @@ end
 -- Fresh Adam has seen too few gradients to scale its updates well until about this many have passed.
 local settling = math.ceil(1 / (1 - args.betas[2]) - 1e-6)
 local warmup = args.warmup or math.min(settling, args.steps // 2)
+if warmup > args.steps then ms.print "warning: --warmup is longer than --steps, so the peak rate is never reached" end
 local steps = args.schedule ~= "constant" and args.steps or nil
 
 local model = ms.model(definition, {
@@ -108,6 +109,8 @@ if not run:resume { allow = args.allow } then
       :format(warmup, settling))
   end
 end
+run:check_steps(args.steps)
+model:check_export(args.out .. "/hf")
 
 while run.step < args.steps do
   local loss = model:backward(data:next())

@@ -85,15 +85,17 @@ local start = roles.on(trainers, function()
   if args.kl > 0 then
     reference = ms.model(definition, { mesh = trainers, precision = args.precision, inference = true })
     reference:load(source)
-    settings.from = args.from
   end
   if not roles.resume(run, settings, args.allow) then policy:load(source) end
+  run:check_steps(args.steps)
+  policy:check_export(args.out .. "/hf")
   return { step = run.step, position = run.extra.position or 0 }
-end)
+end) or { step = 0, position = 0 } -- `moonshard check` of a generator has no trainer beside it
 
 local function learn(samples)
   grpo.set_advantages(samples, args.group)
-  local batch = grpo.batch(samples, { micro_batch = args.micro_batch, average = args.average })
+  local batch = grpo.batch(samples,
+    { micro_batch = args.micro_batch, average = args.average, max_length = definition.max_length })
   -- Generation gives log-probabilities at temperature 1.
   if args.temperature ~= 1 then grpo.score(policy, batch, "old", args.temperature) end
   if reference then
@@ -137,5 +139,5 @@ while step < args.steps do
 end
 if run then
   run:save()
-  policy:export(args.out .. "/hf")
+  ms.print("exported " .. policy:export(args.out .. "/hf"))
 end

@@ -16,8 +16,8 @@ local args = ms.args {
   { "time_limit", type = "positive", help = "seconds after which to save and exit 75" },
   { "save_every", type = "index", help = "updates between checkpoints (100 if not recorded); 0 for the last alone" },
   { "keep", type = "count", help = "checkpoints to keep" },
-  { "compress", default = false, help = "compress checkpoints" },
-  { "single_file", default = false, help = "checkpoints are single files, which only the first rank touches" },
+  { "compress", type = "flag", optional = true, help = "compress checkpoints" },
+  { "single_file", type = "flag", optional = true, help = "checkpoints are one file, on the first rank alone" },
   { "eval_data", type = "string", help = "held-out data, whose loss is logged as eval_loss" },
   { "eval_every", type = "count", help = "updates between evaluations (100 if not recorded)" },
   { "allow", type = "list", help = "settings that may differ from the checkpoint's" },
@@ -37,7 +37,7 @@ local args = ms.args {
   { "lr", type = "positive", help = "peak learning rate" },
   { "warmup", type = "index", help = "updates to reach the peak, counted from the run's start" },
   { "schedule", choices = { "constant", "linear", "cosine" }, help = "after the warmup" },
-  { "clip", type = "positive", help = "largest gradient norm" },
+  { "clip", type = "nonnegative", help = "largest gradient norm; 0 for no clipping" },
   { "dropout", type = "fraction", help = "its rate" },
 
   { "replicate", type = "count", default = 1, help = "copies of the model; the ranks of each copy shard it" },
@@ -51,23 +51,19 @@ if args.stay and not args.offload then ms.refuse "--stay needs --offload host or
 if args.offload_dir and args.offload ~= "disk" then ms.refuse "--offload-dir needs --offload disk" end
 
 local mesh = ms.mesh { replicate = args.replicate, shard = -1, tensor = args.tensor, device = args.device }
-local start = args.from:gsub("/+$", "")
-start = recorded.newest(mesh, start) or start
-local out = args.out or start:match "^(.*)/step%-%d+$"
-if not out then ms.refuse("--out is required, as %s is not a step in a run's folder", args.from) end
-local own = recorded.newest(mesh, out)
-if not args.out and own ~= start then
-  ms.refuse("%s has gone on to %s. Give it as --from to continue, or a new --out to branch from %s.", out, own, start)
-end
-local source = ms.open(own or start, {
+local start, out, taken_over = recorded.choose(mesh, args)
+local source = ms.open(start, {
   config = args.config, tokenizer = args.tokenizer, mesh = args.single_file and mesh or nil,
 })
 
 -- What the command line leaves open comes from the checkpoint, and is recorded again for the next resume.
 local saved, made_by = source.run or {}, source.provenance or { options = {} }
 local saved_data = saved.data or {}
+if made_by.recipe and made_by.recipe.name ~= "finetune.lua" and made_by.recipe.name ~= "resume.lua" then
+  ms.print(("warning: %s made this run, which goes on as plain next-token training"):format(made_by.recipe.name))
+end
 for name in ("steps save_every keep compress single_file eval_data eval_every field dropout"):gmatch "%S+" do
-  args[name] = args[name] or made_by.options[name]
+  if args[name] == nil then args[name] = made_by.options[name] end
 end
 args.data = args.data or saved_data.path
 for _, name in ipairs { "data", "seq", "batch", "steps" } do
@@ -81,11 +77,11 @@ local model = ms.model(ms.models.from(source, { dropout = args.dropout }), {
   mesh = mesh, precision = args.precision or saved.precision, seed = args.seed or saved.seed,
   reduction = saved.reduction, recompute = args.recompute, reshard_after_forward = args.reshard_after_forward,
 })
-local clip = args.clip or saved.clip
+local clip = args.clip ~= 0 and (args.clip or saved.clip) or nil
 local spill = args.offload == "disk" and (args.offload_dir or out .. "/offload") or nil
 local optimizer = recorded.optimizer(model, source, {
   lr = { kind = args.schedule, peak = args.lr, warmup = args.warmup, steps = args.steps },
-  order = not own and args.order or nil,
+  order = taken_over and args.order or nil,
   options = { clip = clip, stay = args.stay and args.offload or nil, dir = args.stay and spill or nil },
 })
 local function open_data(path, shuffle)
@@ -103,14 +99,14 @@ local run <close> = ms.run {
 }
 if not run:resume { allow = args.allow } then
   run:restore(source, { step = args.step, position = args.position, order = args.order, allow = args.allow })
+  run.extra.taken_over = taken_over
 end
+run:check_steps(args.steps)
+model:check_export(out .. "/hf")
 
 ms.print(("dropout is %s; clipping is %s"):format((args.dropout or 0) > 0 and args.dropout or "off", clip or "off"))
 if not (args.schedule or saved.schedules and saved.schedules[1]) then
   ms.print "no schedule is recorded, so the learning rate stays as it is. --schedule, --lr and --warmup give one."
-end
-if made_by.recipe and made_by.recipe.name ~= "finetune.lua" and made_by.recipe.name ~= "resume.lua" then
-  ms.print(("warning: %s made this run, which goes on as plain next-token training"):format(made_by.recipe.name))
 end
 
 -- There is no call to bring the state back: the next update does that by itself.

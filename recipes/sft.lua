@@ -100,6 +100,7 @@ local function validate()
   if not held_out then return end
   local loss = model:evaluate(held_out)
   run:log { eval_loss = loss }
+  if run.step == 0 then run.extra.first_loss = loss < math.huge and loss or nil end
   if run.step > 0 and loss < (run.extra.best_loss or math.huge) then
     run.extra.best_loss, run.extra.best_step = loss, run.step
     run:save { tag = "best" }
@@ -108,7 +109,16 @@ end
 
 ms.print(("%d updates of %d records in the %s template; %d records to learn from, %d to validate on; dropout is off")
   :format(args.steps, data.batch, template_name, data.samples, held_out and held_out.samples or 0))
-if not run:resume { allow = args.allow } then
+local resumed, yardstick = run:resume { allow = args.allow }, held_out and held_out:settings().fingerprint
+run:check_steps(args.steps)
+model:check_export(args.out .. "/hf")
+if args.lora_rank then model:check_export(args.out .. "/adapter") end
+if run.extra.best_loss and run.extra.yardstick ~= yardstick then
+  ms.print "the validation records have changed, so earlier losses no longer count towards the best"
+  run.extra.first_loss, run.extra.best_loss, run.extra.best_step = nil, nil, nil
+end
+run.extra.yardstick = yardstick
+if not resumed then
   model:load(source)
   validate()
 end
@@ -129,7 +139,10 @@ end
 run:save()
 
 local exported = run.extra.best_step or run.step
-if exported ~= run.step then model:load(ms.open(args.out .. "/best")) end
+if exported ~= run.step and not run.simulated then model:load(ms.open(args.out .. "/best")) end
+if (run.extra.best_loss or 0) > (run.extra.first_loss or math.huge) then
+  ms.print(("warning: no update improved on the validation loss of %.4f at the start"):format(run.extra.first_loss))
+end
 model:export(args.out .. "/hf", { dtype = args.export_dtype })
 if args.lora_rank then model:export(args.out .. "/adapter", { adapter = "peft" }) end
 ms.print(("exported the weights of update %d%s to %s/hf%s"):format(exported,

@@ -6,7 +6,7 @@ local args = ms.args {
   about = "Keep, drop, rename and round a checkpoint's tensors, in that order, and write the result.",
   { "from", type = "string", required = true, help = "hub name, folder or checkpoint" },
   { "out", type = "string", required = true, help = "the folder to write; for --to torch, the file" },
-  { "to", default = "native", choices = { "native", "hf", "dcp", "torch" }, help = "the format to write" },
+  { "to", choices = { "native", "hf", "dcp", "torch" }, help = "(default: by --like or --out's ending, else native)" },
   { "config", type = "string", help = "a folder or hub model with config.json, if --from has none" },
   { "tokenizer", type = "string", help = "a folder or hub model with tokenizer.json, if --from has none" },
   { "like", type = "string", help = "a checkpoint whose keys, prefix, groups and side files the output is to have" },
@@ -20,13 +20,7 @@ local args = ms.args {
 local source = ms.open(args.from, { config = args.config, tokenizer = args.tokenizer })
 if args.weights_only then source = source:select { kind = "weight" } end
 if args.keep then source = source:select { match = args.keep } end
-if args.drop then
-  local dropped = {}
-  for _, tensor in ipairs(source:select { match = args.drop }:tensors()) do
-    for _, name in ipairs { tensor.name, table.unpack(tensor.aliases or {}) } do dropped[name] = true end
-  end
-  source = source:select { match = function(name) return not dropped[name] end }
-end
+if args.drop then source = source:drop(args.drop) end
 for _, rule in ipairs(args.rename or {}) do
   local old, new = rule:match "^([^=]+)=(.*)$"
   if not old then ms.refuse("--rename %s must have the form OLD=NEW", rule) end
@@ -40,5 +34,5 @@ for _, rule in ipairs(args.rename or {}) do
 end
 if args.dtype then source = source:cast(args.dtype, { kind = "weight" }) end
 
-ms.write(source, args.out, { format = args.to, like = args.like })
+ms.write(source, args.out, { format = args.to, otherwise = "native", like = args.like })
 ms.print("wrote " .. args.out)

@@ -11,6 +11,7 @@ local provenance = require "moonshard.provenance"
 ---positive, nonnegative, fraction (from 0 to below 1)
 ---@field of? string the type of a list's items. A list is typed `--name a,b` or `--name a --name b`
 ---@field required? boolean
+---@field optional? boolean a flag that is nil, and not false, unless it is given one way or the other
 ---@field choices? any[]
 ---@field positional? boolean typed without `--name`; a list takes all the words that are left
 ---@field help? string
@@ -20,7 +21,7 @@ local TYPES = {
 }
 local OPTION = {
   "string?", name = "string?", default = "any?", type = TYPES, of = TYPES, required = "boolean?", choices = "table?",
-  positional = "boolean?", help = "string?",
+  optional = "boolean?", positional = "boolean?", help = "string?",
 }
 
 ---@param value any
@@ -121,7 +122,8 @@ local function parser_for(about, options)
     usage[#usage + 1] = option.required and shown or option.positional and "[" .. shown .. "]" or nil
   end
   parser:argument("stray words"):args("*"):hidden(true)
-  parser:option("--options", "a JSON file of options; the command line overrules it"):argname "FILE.json"
+  parser:option("--options", "a JSON file of options; the command line overrules it"):argname("FILE.json")
+    :overwrite(false)
   parser:flag("-h --help", "show this help")
   return parser:usage(table.concat(usage, " ") .. " [options]")
 end
@@ -225,7 +227,7 @@ local function args(declaration, words)
       local meaning = option.help and ": " .. option.help or ""
       check.refuse("%s is required%s. --help lists the options.", option.label, meaning)
     end
-    if values[name] == nil and option.type == "flag" then values[name] = false end
+    if values[name] == nil and option.type == "flag" and not option.optional then values[name] = false end
   end
   if not words then provenance.set_options(values) end
   return values

@@ -115,7 +115,8 @@ function check.value(what, value, kind)
     local narrow = KINDS[name]
     if narrow and value ~= nil and narrow[2](value) then return WHOLE[name] and math.tointeger(value) or value end
     if not narrow and (type(value) == name or class == "moonshard." .. name) then return value end
-    wanted[#wanted + 1] = narrow and narrow[1] or (name:find "^[aeiou]" and "an " or "a ") .. name
+    local article = name == "data" and "" or name:find "^[aeiou]" and "an " or "a "
+    wanted[#wanted + 1] = narrow and narrow[1] or article .. name
   end
   return check.refuse(
     "%s is %s, and must be %s",

@@ -27,7 +27,7 @@ end
 ---@return integer? exit_code
 return function(words)
   local name, rest = words[1], table.move(words, 2, #words, 1, {})
-  if name == nil or name == "--help" or name == "-h" then
+  if name == nil or name == "help" or name == "--help" or name == "-h" then
     require("moonshard").print(table.concat({
       USAGE:format(native.host.version), listing("Recipes:", "recipes"), listing("Commands:", "moonshard/commands"),
     }, "\n\n"))

@@ -4,14 +4,37 @@ local check = require "moonshard.check"
 local hf = require "moonshard.formats.hf"
 local live = require "moonshard.store.live"
 local load = require "moonshard.load"
+local replace = require "moonshard.store.replace"
 local state = require "moonshard.state"
 local write = require "moonshard.store.write"
+
+local export = {}
+
+--- The checkpoints that the model's weights came from.
+---@param model table
+---@return string[]
+local function inputs_of(model)
+  local inputs = { table.unpack(load.origins[model] and load.origins[model].paths or {}) }
+  inputs[#inputs + 1] = model.definition.source and model.definition.source.path
+  return inputs
+end
+
+--- See `model:check_export`.
+---@param model table
+---@param path string
+function export.check(model, path)
+  model:enter("model:check_export", path)
+  model.mesh:on_first(function()
+    replace.protect(check.value("model:check_export: the path", path, "string"), inputs_of(model))
+    replace.approve(path)
+  end)
+end
 
 ---@param model table
 ---@param path string
 ---@param options? { dtype: string?, adapter: "merge"|"peft"?, shard_bytes: integer? }
 ---@return string path
-return function(model, path, options)
+function export.write(model, path, options)
   local mesh, definition = model.mesh, model.definition
   mesh:enter("model:export", path, options)
   check.value("model:export: the path", path, "string")
@@ -25,8 +48,6 @@ return function(model, path, options)
   end
   local source = live.weights("model:export", model)
   state.check_replicas(model)
-  local inputs = { table.unpack(load.origins[model] and load.origins[model].paths or {}) }
-  inputs[#inputs + 1] = definition.source and definition.source.path
   local entries, replaced = source.entries, nil
   if definition.export then
     entries, replaced = definition.export(entries, options.adapter, model)
@@ -35,12 +56,13 @@ return function(model, path, options)
   if replaced.single_file and options.shard_bytes then
     check.refuse "model:export: adapters go in one file, so shard_bytes does not apply"
   end
-  source = source:derive { entries = entries, inputs = inputs, side_files = replaced.side_files }
+  source = source:derive { entries = entries, inputs = inputs_of(model), side_files = replaced.side_files }
   local layout = {
     dtype = options.dtype or replaced.dtype or live.dtype(model),
     shard_bytes = replaced.single_file and math.maxinteger or options.shard_bytes,
-    stem = replaced.stem,
   }
   write.on_mesh(mesh, source, path, hf, layout, true)
   return path
 end
+
+return export

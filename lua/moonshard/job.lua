@@ -32,7 +32,8 @@ function job.exit(code)
   run_last_tasks()
   local world = require("moonshard.mesh").world()
   world:enter "exit"
-  native.world.exit(math.max(table.unpack(world:collect(code))))
+  for _, other in ipairs(world:collect(code)) do code = math.max(code, other) end
+  native.world.exit(code)
 end
 
 --- Ends the job on an uncaught error. One that all ranks share is printed once; any other with its rank.

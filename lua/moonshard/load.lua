@@ -1,6 +1,7 @@
 --- `model:load` and `optimizer:load`. Each first plans, which refuses on names and shapes and touches nothing, and then
 --- hands the plan to `state.fill`, which verifies the bytes before it writes any.
 local check = require "moonshard.check"
+local merge = require "moonshard.models.lora_merge"
 local names = require "moonshard.store.names"
 local native = require "moonshard.native"
 local sources = require "moonshard.source"
@@ -362,6 +363,13 @@ function load.model(model, source, options)
       unexpected = { "error", "ignore" },
     })
     source = sources.of("model:load", source)
+    local adapter = model.definition.adapter
+    if not adapter then
+      source = merge.source(source)
+    elseif source.adapter and source.adapter.alpha ~= adapter.alpha then
+      check.refuse("cannot load %s: its adapters were trained with alpha %g, and this model has %g", source.path,
+        source.adapter.alpha, adapter.alpha)
+    end
     return load.plan_model("cannot load " .. source.path, model, source, options)
   end)
   load.apply(model, source, { plan })

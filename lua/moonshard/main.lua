@@ -6,6 +6,9 @@ local native = require "moonshard.native"
 ---@return { message: string, traceback: string, refusal: boolean }
 local function describe(problem)
   local message = tostring(problem)
+  if message:find "^moonshard/.*%(local 'self'%)$" or message:find "^moonshard/.*%(method 'enter'%)$" then
+    message = message .. "\n  A method is called with a colon, as in optimizer:step()."
+  end
   return { message = message, traceback = debug.traceback(message, 2), refusal = native.host.is_refusal(problem) }
 end
 

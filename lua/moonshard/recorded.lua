@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local folder = require "moonshard.run.folder"
 local lr = require "moonshard.lr"
+local native = require "moonshard.native"
 
 local recorded = {}
 
@@ -11,19 +12,63 @@ local CARRIED = {
   sgd = { "momentum", "dampening", "nesterov", "weight_decay" },
 }
 
---- The newest checkpoint in a run's folder whose index is whole, or nil. Collective over the mesh.
----@param mesh moonshard.Mesh
+--- The newest checkpoint in a run's folder whose index is whole, or nil. Local.
 ---@param dir string
 ---@return string?
-function recorded.newest(mesh, dir)
-  mesh:enter("recorded.newest", dir)
-  return mesh:on_first(function()
-    local checkpoints = folder.steps(dir)
-    for _, checkpoint in ipairs(checkpoints) do
-      if folder.describe(checkpoint.path) then return checkpoint.path end
+local function newest(dir)
+  local checkpoints = folder.steps(dir)
+  for _, checkpoint in ipairs(checkpoints) do
+    if folder.describe(checkpoint.path) then return checkpoint.path end
+  end
+  return checkpoints[1] and checkpoints[1].path -- opening it will say what is wrong
+end
+
+--- Where a run was taken over from. `run.extra.taken_over` keeps it, so that the same command can be told from another.
+---@alias moonshard.TakenOver { from: string, step: integer?, position: integer? }
+
+---@param given { from: string, out: string?, step: integer?, position: integer? }
+---@return string checkpoint
+---@return string out
+---@return moonshard.TakenOver?
+local function choose(given)
+  local from = given.from:gsub("(.)/+$", "%1")
+  local place = native.file.resolve(from) or require("moonshard.hub").name_of(from)
+  if not place then check.refuse("cannot continue %s: there is no such file or folder", from) end
+  local start = newest(from) or from:gsub("^step%-%d+$", "./%0")
+  local home = start:match "^(.*)/step%-%d+$"
+  local out = given.out or home or check.refuse("--out is required, as %s is not a step in a run's folder", from)
+  local own = newest(out)
+  if not own then return start, out, { from = place, step = given.step, position = given.position } end
+  local fields = folder.describe(own)
+  local before = fields and fields.run and fields.run.extra and fields.run.extra.taken_over or {}
+  if home and native.file.resolve(home) == native.file.resolve(out) then
+    if own:match "%d+$" ~= start:match "%d+$" then
+      check.refuse("%s has gone on to %s. Give it as --from to continue, or a new --out to branch from %s.", out, own,
+        start)
     end
-    return checkpoints[1] and checkpoints[1].path -- opening it will say what is wrong
-  end)
+  elseif fields and before.from ~= place then
+    check.refuse("%s holds a run that was not started from %s.\n  Give it as --from to continue it, or a new --out.",
+      out, from)
+  end
+  for _, name in ipairs(fields and { "step", "position" } or {}) do
+    if given[name] and given[name] ~= before[name] then
+      check.refuse("--%s %d would have no effect, as %s records its own.\n  Leave it out, or give a new --out.", name,
+        given[name], own)
+    end
+  end
+  return own, out
+end
+
+--- The checkpoint to go on from, and the run's folder. That is the folder's own newest one if it has any; if not, the
+--- third result says what is being taken over. Refuses a folder that holds another run. Collective over the mesh.
+---@param mesh moonshard.Mesh
+---@param given { from: string, out: string?, step: integer?, position: integer? }
+---@return string checkpoint
+---@return string out
+---@return moonshard.TakenOver?
+function recorded.choose(mesh, given)
+  mesh:enter("recorded.choose", given.from, given.out)
+  return mesh:on_first(choose, given)
 end
 
 --- A source's groups with the set of the model's parameters in each, whatever prefix or positions its file uses.
@@ -76,8 +121,9 @@ end
 function recorded.optimizer(model, source, changes)
   local algorithm = source.optimizer and (source.optimizer.algorithm or "unknown"):gsub("^adam$", "adamw")
   if not CARRIED[algorithm] then
-    check.refuse("cannot continue %s: it holds no state of AdamW or SGD.\n  To start from its weights: moonshard "
-      .. "finetune --from %s", source.path, source.path)
+    local cause = source.unread and ("its %s names no parameters, and is not read"):format(source.unread)
+    check.refuse("cannot continue %s: %s.\n  To start from its weights: moonshard finetune --from %s", source.path,
+      cause or "it holds no state of AdamW or SGD", source.path)
   end
   local options, trained = { groups = {} }, {}
   for name, value in pairs(changes.options or {}) do options[name] = value end

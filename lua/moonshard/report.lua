@@ -77,7 +77,11 @@ end
 function report.open(path, options)
   local world = require("moonshard.mesh").world()
   world:enter("ms.open", path)
-  return world:together(require("moonshard.source").open, path, options)
+  local source = world:together(require("moonshard.source").open, path, options)
+  if source.unread and world.first then
+    io.stderr:write(("note: %s is a checkpoint of its own, and is not read with the weights\n"):format(source.unread))
+  end
+  return source
 end
 
 return report

@@ -26,6 +26,7 @@ local write = require "moonshard.store.write"
 ---@field step integer the calls of `optimizer:step()` so far, skipped ones too
 ---@field extra table the recipe's own state, saved as JSON
 ---@field id string tells this run's checkpoints from others in the folder
+---@field origin? moonshard.Origin
 ---@field pending? moonshard.PendingSave
 ---@field frozen? moonshard.FrozenFiles
 ---@field simulated? boolean under `moonshard check`, where a run writes no file
@@ -63,7 +64,8 @@ function Run:event(kind, text, step)
 end
 
 --- Before the first write after a start or a restore, makes the folder's history end where the run is. If checkpoints
---- go further than that, the metrics are kept aside, and so are those checkpoints if they are this run's.
+--- go further than that, the metrics are kept aside, and so are those checkpoints if they are this run's. So are the
+--- metrics that a start from scratch finds.
 ---@private
 function Run:settle()
   local start = self.unsettled
@@ -84,10 +86,11 @@ function Run:settle()
         )
       end
     end
-    if later and native.file.stat(self.metrics.path) then
+    if (later or start.step < 0) and (select(2, native.file.stat(self.metrics.path)) or 0) > 0 then
       local aside = paths.unused(self.metrics.path .. ".superseded")
       native.file.replace(aside, native.file.read(self.metrics.path))
-      self:event("note", "the earlier metrics are kept as " .. aside)
+      local cause = later and "" or ("%s has no checkpoint to go on from, so the run starts over; "):format(self.dir)
+      self:event("note", cause .. "the earlier metrics are kept as " .. aside)
     end
     self.metrics:rewind(start.step, start.line)
   end)
@@ -143,7 +146,7 @@ function Run:restore(source, options)
   options.allowed = settings.allowed("run:restore", options.allow)
   source = sources.of("run:restore", source)
   saver.finish(self)
-  restore.from(self, source, options, "restore")
+  restore.given(self, source, options)
 end
 
 --- Merges the first rank's values into this step's line of `metrics.jsonl`. Collective.
@@ -180,6 +183,14 @@ function Run:preempted()
   return self.stopping
 end
 
+--- Refuses a last step that the run has already passed, whose export would not be of that step. Local.
+---@param steps integer
+function Run:check_steps(steps)
+  if self.step <= check.value("run:check_steps: the last step", steps, "index") then return end
+  check.refuse("%s is at step %d, past the %d that are asked for.\n  Raise --steps, or use a new --out.", self.dir,
+    self.step, steps)
+end
+
 --- Local.
 ---@param run moonshard.Run
 local function release(run)
@@ -194,6 +205,10 @@ function Run:close()
   local mesh = self:enter "run:close"
   local _ <close> = publish.on_failure(function() release(self) end)
   saver.finish(self)
+  if self.optimizer and self.optimizer.skipped > 0 then
+    self:event("note", ("warning: %d of the run's %d updates were skipped, for gradients that were not finite or a "
+      .. "batch without targets"):format(self.optimizer.skipped, self.step))
+  end
   mesh:together(release, self)
 end
 
@@ -284,6 +299,7 @@ function runs.new(options)
     check.refuse "ms.run: the model has an optimizer, without which it could not resume. Pass it as optimizer."
   end
   run.extra, run.owners, run.unsettled = {}, {}, { step = -1 }
+  run.origin = settings.origin(run.model)
   run.simulated = native.world.info().simulated
   setmetatable(run, metatable)
   if not run.simulated then start(run) end

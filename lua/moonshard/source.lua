@@ -277,6 +277,9 @@ function Source:rename(rename)
   for _, name in ipairs(type(rename) == "table" and check.sorted_keys(rename) or {}) do
     if not new_names[name] then check.refuse("source:rename: %s has no tensor %s", self.path, check.show(name)) end
   end
+  if self.carried and self.carried.pytorch then
+    renamed.carried = { pytorch = require "moonshard.pytorch.rename"(self.carried.pytorch, new_names, self.path) }
+  end
   return build(renamed)
 end
 
@@ -284,6 +287,12 @@ end
 ---@param options { kind: string?, match: moonshard.Pattern? }
 ---@return moonshard.Source
 function Source:select(options) return require("moonshard.transform").select(self, options) end
+
+--- A source without the tensors whose names match, and without their slots. A tied weight stays under its other names.
+--- Local and lazy.
+---@param pattern moonshard.Pattern
+---@return moonshard.Source
+function Source:drop(pattern) return require("moonshard.transform").drop(self, pattern) end
 
 --- A source whose floating-point tensors have another dtype. Local and lazy.
 ---@param dtype string
@@ -313,10 +322,11 @@ function sources.open(path, options) return require "moonshard.store.open"(path,
 
 ---@class moonshard.WriteOptions
 ---@field format? "native"|"hf"|"dcp"|"torch" if omitted, that of `like`, of the path's ending, or of the source
+---@field otherwise? string the format where neither `format`, `like` nor the path's ending gives one
 ---@field like? string|moonshard.Source another checkpoint, whose keys, prefix and side files are copied
 ---@field shard_bytes? integer hf: the most bytes of tensors in one file; 5 GB if omitted
 ---@field order? string[] dcp, torch: the parameters' names, for optimizer state that is kept by position
----@field missing? "error"|"keep" dcp, torch: for tensors of `like` that the source lacks
+---@field missing? "error"|"keep" for tensors of `like` that the source lacks
 ---@field compress? boolean native
 ---@field single_file? boolean native: one file, and not a folder
 

@@ -86,6 +86,28 @@ function transform.select(source, options)
   return source:derive { entries = entries, optimizer = optimizer and matched and narrowed(optimizer, matched) or nil }
 end
 
+--- See `source:drop`.
+---@param source moonshard.Source
+---@param pattern moonshard.Pattern
+---@return moonshard.Source
+function transform.drop(source, pattern)
+  local names, heirs, entries = {}, {}, {}
+  for _, entry in ipairs(source.entries) do
+    table.move(matching.names_of(entry), 1, 1 + #(entry.aliases or {}), #names + 1, names)
+  end
+  local dropped = check.matching("source:drop: the pattern", pattern, names)
+  for i, entry in ipairs(source.entries) do
+    local kept = {}
+    for _, alias in ipairs(entry.aliases or {}) do kept[#kept + 1] = not dropped[alias] and alias or nil end
+    if dropped[entry.name] then heirs[entry.name] = heirs[entry.name] or table.remove(kept, 1) end
+    entries[i] = changed(entry, { aliases = kept })
+  end
+  -- The frame has a hole for the heir's name already, so it must not follow this renaming.
+  local renamed = source:derive({ entries = entries, carried = false }):rename(heirs)
+  renamed = renamed:derive { carried = source.carried }
+  return transform.select(renamed, { match = function(name) return not dropped[name] end })
+end
+
 --- Rounds floating-point weights and slots to a dtype. `options` may narrow that as for `select`.
 ---@param source moonshard.Source
 ---@param dtype string

@@ -106,3 +106,29 @@ describe("preemption", function()
     assert.not_equal(0, preempt(job, to_mpirun "TERM"))
   end)
 end)
+
+it("the manual's Slurm script requeues on a signal, and then finishes", function()
+  local folder = harness.scratch()
+  local script = harness.read(harness.root .. "/docs/clusters.md"):match "```sh\n(#!/bin/bash\n.-)```"
+  harness.write(folder .. "/job.sh", script)
+  harness.write(folder .. "/bin/scontrol", '#!/bin/sh\necho "scontrol $*"\n')
+  local function start(steps)
+    harness.write(folder .. "/options.json", native.json.encode {
+      from = harness.samples .. "/llama", data = harness.samples .. "/tokens.npy", seq = 16, schedule = "constant",
+      warmup = 0, steps = steps,
+    })
+    return jobs.start_shell(("cd %s && chmod +x bin/scontrol && ln -sf %s bin/moonshard && "
+      .. "PATH=$PWD/bin:$PATH SLURM_JOB_ID=7 exec bash job.sh"):format(jobs.quote(folder), jobs.quote(harness.binary)))
+  end
+  local started = start(100000)
+  for line in started.lines() do
+    if line:find "^step " then break end
+  end
+  assert(processes.signal("USR1", started.pid))
+  local code, output = started.wait()
+  harness.contains(output, "scontrol requeue 7")
+  assert.equal(0, code)
+  code, output = start(tonumber(output:match "stopped after update (%d+)") + 1).wait()
+  harness.contains(output, "resumed", "exported")
+  assert.same({ 0 }, { code, output:match "scontrol" })
+end)

@@ -13,6 +13,8 @@ local USES = { "weights", "compute_copy", "gradients", "slots", "gathered", "act
 local function discard_writes()
   local open = io.open
   rawset(io, "open", function(path, mode) return open((mode or "r"):find "[wa+]" and "/dev/null" or path, mode) end)
+  local output = io.output
+  rawset(io, "output", function(file) return output(type(file) == "string" and "/dev/null" or file) end)
   rawset(os, "remove", function() return true end)
   rawset(os, "rename", function() return true end)
 end
@@ -91,6 +93,13 @@ end
 local function divide(words)
   for i, word in ipairs(words) do
     if word == "--" then return table.move(words, 1, i - 1, 1, {}), table.move(words, i + 1, #words, 1, {}) end
+  end
+  for _, word in ipairs(words) do
+    local name = word:match "^%-%-([^=]+)"
+    if name and not (" ranks rank device json options help "):find(" " .. name .. " ", 1, true) then
+      ms.refuse("check has no option --%s. The recipe's own follow `--`: moonshard check RECIPE --ranks N -- --%s",
+        name, name)
+    end
   end
   return words, {}
 end

@@ -37,7 +37,10 @@ return function(words)
   if args.weights_only then source = source:select { kind = "weight" } end
   if args.dtype then source = require("moonshard.transform").cast(source, args.dtype, { kind = "weight" }) end
   local order = args.order and read_names(args.order) or nil ---@type string[]?
-  if order and source.optimizer and source.optimizer.doubt and (args.to == "native" or args.to == "hf") then
+  if order and (args.to == "native" or args.to == "hf") then
+    if not (source.optimizer and source.optimizer.doubt) then
+      ms.refuse("--order names optimizer state that is kept by position, and %s has none in doubt", args.source)
+    end
     source, order = require("moonshard.pytorch.order")(source, order), nil
   end
   ms.write(source, args.target, { format = args.to, like = args.like, missing = args.missing, order = order })

@@ -58,7 +58,7 @@ end
 ---@return string
 local function show(value)
   if math.type(value) == "float" then return ("%.12g"):format(value) end
-  if type(value) ~= "table" then return tostring(value) end
+  if type(value) ~= "table" then return value == native.json.null and "None" or tostring(value) end
   if #value == 0 then return native.json.encode(for_json(value)) end
   local items = {}
   for i, item in ipairs(value) do items[i] = show(item) end

@@ -21,7 +21,8 @@ end
 ---@param to string?
 ---@return string report
 local function copy_shipped(name, to)
-  local path = to and native.file.stat(to) == "folder" and to .. "/" .. name .. ".lua" or to or name .. ".lua"
+  local path = to or name .. ".lua"
+  if path:find "/$" or native.file.stat(path) == "folder" then path = path:gsub("/*$", "/", 1) .. name .. ".lua" end
   write_new { [path] = assert(recipe.shipped(name)) }
   return ("wrote %s. Edit it, then run: moonshard %s --help"):format(path, path)
 end

@@ -157,8 +157,13 @@ return function(words)
     { "run", positional = true, type = "list", required = true, help = "run folders" },
     { "out", type = "string", help = "the page to write (default: plot.html in the first run's folder)" },
   }, words)
-  local path = args.out or args.run[1]:gsub("/+$", "") .. "/plot.html"
-  require("moonshard.mesh").world():on_first(function() native.file.replace(path, page_of(args.run)) end)
+  local path = args.out or args.run[1] .. "/"
+  if path:find "/$" or native.file.stat(path) == "folder" then path = path:gsub("/*$", "/plot.html", 1) end
+  require("moonshard.mesh").world():on_first(function()
+    local page = page_of(args.run)
+    native.file.make_folders(path:match "^(.+)/" or ".")
+    native.file.replace(path, page)
+  end)
   ms.print("wrote " .. path)
   return 0
 end

@@ -3,11 +3,9 @@ local archive = require "moonshard.pytorch.archive"
 local check = require "moonshard.check"
 local lightning = require "moonshard.pytorch.lightning"
 local load = require "moonshard.pytorch.load"
-local names = require "moonshard.store.names"
 local native = require "moonshard.native"
 local python = require "moonshard.pytorch.python"
 local read_state = require "moonshard.pytorch.read_state"
-local side_files = require "moonshard.store.side_files"
 local write_dcp = require "moonshard.pytorch.write_dcp"
 local write_state = require "moonshard.pytorch.write_state"
 
@@ -73,21 +71,6 @@ function dcp.open(path, kind)
   return fields
 end
 
---- Copies what a trainer left beside its checkpoint's own files, but for the config and the tokenizer.
----@param output table
----@param folder string
-local function copy_side_files(output, folder)
-  local written = names.set { ".metadata", "meta.pt", table.unpack(side_files.CONFIG) }
-  for _, name in ipairs(side_files.TOKENIZER) do written[name] = true end
-  for _, name in ipairs(native.file.list(folder)) do
-    if native.file.stat(folder .. "/" .. name) == "folder" then
-      require("moonshard").print(("note: the folder %s/%s is not copied"):format(folder, name))
-    elseif not written[name] and not name:find "%.distcp$" then
-      output:create(name):copy(folder .. "/" .. name)
-    end
-  end
-end
-
 function dcp.write(source, output, options)
   local root, layout = write_state.compose(source, options, "dcp")
   if not python.pairs_of(root) then
@@ -100,7 +83,7 @@ function dcp.write(source, output, options)
     archive.write(file, meta)
     file:close()
   end
-  if options.like and options.like.format == "dcp" then copy_side_files(output, options.like.path) end
+  if options.like and options.like.format == "dcp" then output:other_files(options.like.path) end
   output:side_files(source, options.like)
 end
 

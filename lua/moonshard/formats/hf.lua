@@ -1,10 +1,12 @@
 --- safetensors: one file, or a Hugging Face folder with one or many.
 local check = require "moonshard.check"
+local matching = require "moonshard.pytorch.matching"
+local merge = require "moonshard.models.lora_merge"
 local names = require "moonshard.store.names"
 local native = require "moonshard.native"
 local paths = require "moonshard.store.paths"
 
-local hf = { options = { like = "source?", shard_bytes = "count?" } }
+local hf = { options = { like = "source?", missing = { "error", "keep" }, shard_bytes = "count?" } }
 
 local SHARD_BYTES = 5000000000
 
@@ -57,7 +59,8 @@ function hf.open(path, kind)
   if name:find "%.index%.json$" then
     map, files = read_weight_map(folder .. "/" .. name)
   end
-  local entries = native.store.open_safetensors(folder, files):tensors()
+  local index = native.store.open_safetensors(folder, files)
+  local entries, metadata = index:tensors(), index:metadata()
   for _, entry in ipairs(entries) do
     entry.name, entry.kind, found[entry.key] = entry.key, "weight", true
   end
@@ -66,7 +69,12 @@ function hf.open(path, kind)
       check.refuse("%s/%s is damaged: it lacks %s, which %s puts there", folder, map[key], key, name)
     end
   end
-  return { format = "hf", path = path, entries = entries, folder = folder }
+  metadata.format = nil
+  return {
+    format = "hf", path = path, entries = entries, folder = folder,
+    carried = next(metadata) and { safetensors = metadata } or nil,
+    unread = kind == "folder" and native.file.stat(folder .. "/optimizer.pt") and folder .. "/optimizer.pt" or nil,
+  }
 end
 
 ---@class moonshard.HfTensor
@@ -75,39 +83,84 @@ end
 ---@field dtype string
 ---@field size_bytes integer
 
+--- Whether one of the entries has the same values, as the second copy of a tied weight does.
+---@param entry moonshard.Entry
+---@param others moonshard.Entry[]
+---@return moonshard.Entry?
+local function twin_of(entry, others)
+  for _, other in ipairs(#entry.shape == 2 and others or {}) do
+    local fits = matching.show_shape(other.shape) == matching.show_shape(entry.shape)
+    if fits and native.transform.compare(other.reader, entry.reader, 0) == 0 then return other end
+  end
+  return nil
+end
+
+--- The source's weight for each of the original's, as `{ key, entry }`. A weight that only one side has is refused.
+---@param source moonshard.Source
+---@param like moonshard.Source
+---@param keep boolean whether the original's weights stand in for those that the source lacks
+---@return [string, moonshard.Entry][]
+local function match_like(source, like, keep)
+  local function refuse(text, ...) check.refuse("cannot write %s as hf: " .. text, source.path, ...) end
+  local found, only_source, only_like = matching.pair(source, like, { weight = true })
+  local own_of, placed, paired, chosen = {}, {}, {}, {}
+  for i, pair in ipairs(found) do
+    local shape, wanted = matching.show_shape(pair[1].shape), matching.show_shape(pair[2].shape)
+    if shape ~= wanted then
+      refuse("%s has the shape %s in the source, and %s in %s", pair[1].name, shape, wanted, like.path)
+    end
+    own_of[pair[2]], placed[i], paired[i] = pair[1], pair[1], pair[2]
+  end
+  for _, entry in ipairs(only_source) do
+    if not matching.is_buffer(entry) and not twin_of(entry, placed) then
+      refuse("the source has the weight %s, and %s does not", entry.name, like.path)
+    end
+  end
+  for _, entry in ipairs(only_like) do
+    own_of[entry] = own_of[twin_of(entry, paired)] or (keep or matching.is_buffer(entry)) and entry
+      or refuse('%s has the weight %s, and the source does not.\n  Give missing = "keep" (--missing keep) to copy such '
+        .. "tensors from the original", like.path, entry.name)
+  end
+  for _, entry in ipairs(like.entries) do
+    chosen[#chosen + 1] = own_of[entry] and { like.format == "hf" and entry.key or entry.name, own_of[entry] }
+  end
+  return chosen
+end
+
 --- The weights, under the keys that they get.
 ---@param source moonshard.Source
 ---@param options table
 ---@return moonshard.HfTensor[]
 local function list_weights(source, options)
-  local own, like_keys, tensors = {}, {}, {}
+  local chosen, left_out, tensors = {}, {}, {}
   for _, entry in ipairs(source.entries) do
-    own[entry.name] = entry.kind == "weight" or own[entry.name] or nil
+    chosen[#chosen + 1] = entry.kind == "weight" and { entry.name, entry } or nil
+    left_out[#left_out + 1] = entry.kind == "other" and entry.dtype:find "^b?fp?%d" and #entry.shape > 0 and entry.name
+      or nil
   end
-  for _, entry in ipairs(options.like and options.like.entries or {}) do
-    if entry.kind == "weight" then like_keys[entry.name] = options.like.format == "hf" and entry.key or entry.name end
+  if #chosen == 0 then check.refuse("cannot write safetensors: %s has no weights", source.path) end
+  if options.missing and not options.like then
+    check.refuse "`missing` is about the tensors of `like`, which is not given"
   end
-  local translate = names.match("ms.write with like", own, like_keys)
-  for _, entry in ipairs(source.entries) do
-    if entry.kind == "weight" then
-      local name, dtype = translate(entry.name), options.dtype or entry.dtype
-      local size_bytes = native.store.dtype_bytes[dtype]
-      for _, size in ipairs(entry.shape) do
-        size_bytes = size_bytes * size
-      end
-      tensors[#tensors + 1] =
-        { key = like_keys[name] or name, reader = entry.reader, dtype = dtype, size_bytes = size_bytes }
-    end
+  for i, pair in ipairs(options.like and match_like(source, options.like, options.missing == "keep") or chosen) do
+    local key, entry = pair[1], pair[2]
+    local dtype = options.dtype or entry.dtype
+    local size_bytes = native.store.dtype_bytes[dtype]
+    for _, size in ipairs(entry.shape) do size_bytes = size_bytes * size end
+    tensors[i] = { key = key, reader = entry.reader, dtype = dtype, size_bytes = size_bytes }
   end
-  if #tensors == 0 then check.refuse("cannot write safetensors: %s has no weights", source.path) end
+  if #left_out > 0 then
+    require("moonshard").print("note: these are not among the weights, and are left out: " .. names.some(left_out))
+  end
   return tensors
 end
 
 --- Wide elements go first, so that every tensor is aligned.
 ---@param file table
 ---@param tensors moonshard.HfTensor[]
-local function write_file(file, tensors)
-  local ordered, header, end_bytes = {}, { __metadata__ = { format = "pt" } }, 0
+---@param metadata table<string, string>
+local function write_file(file, tensors, metadata)
+  local ordered, header, end_bytes = {}, { __metadata__ = metadata }, 0
   for _, width in ipairs { 8, 4, 2, 1 } do
     for _, tensor in ipairs(tensors) do
       ordered[#ordered + 1] = native.store.dtype_bytes[tensor.dtype] == width and tensor or nil
@@ -132,20 +185,22 @@ end
 
 ---@param output moonshard.Output
 ---@param tensors moonshard.HfTensor[]
----@param options table
-local function write_shards(output, tensors, options)
-  local stem, shards, used_bytes, total_bytes, map = options.stem or "model", {}, 0, 0, {}
+---@param stem string
+---@param shard_bytes integer
+---@param metadata table<string, string>
+local function write_shards(output, tensors, stem, shard_bytes, metadata)
+  local shards, used_bytes, total_bytes, map = {}, 0, 0, {}
   for _, tensor in ipairs(tensors) do
-    if #shards == 0 or used_bytes + tensor.size_bytes > (options.shard_bytes or SHARD_BYTES) then
+    if #shards == 0 or used_bytes + tensor.size_bytes > shard_bytes then
       shards[#shards + 1], used_bytes = {}, 0
     end
     table.insert(shards[#shards], tensor)
     used_bytes, total_bytes = used_bytes + tensor.size_bytes, total_bytes + tensor.size_bytes
   end
-  if #shards == 1 then return write_file(output:create(stem .. ".safetensors"), tensors) end
+  if #shards == 1 then return write_file(output:create(stem .. ".safetensors"), tensors, metadata) end
   for number, shard in ipairs(shards) do
     local name = ("%s-%05d-of-%05d.safetensors"):format(stem, number, #shards)
-    write_file(output:create(name), shard)
+    write_file(output:create(name), shard, metadata)
     for _, tensor in ipairs(shard) do
       map[tensor.key] = name
     end
@@ -154,20 +209,25 @@ local function write_shards(output, tensors, options)
   output:create(stem .. ".safetensors.index.json"):write(native.json.encode(index, { indent = 2 }) .. "\n")
 end
 
---- Export also passes the options `dtype` and `stem`.
+--- Export also passes the option `dtype`.
 ---@param source moonshard.Source
 ---@param output moonshard.Output
 ---@param options table
 function hf.write(source, output, options)
-  local tensors = list_weights(source, options)
+  local tensors, model, metadata = list_weights(merge.source(source), options), options.like or source, {}
+  for key, value in pairs(model.carried and model.carried.safetensors or {}) do metadata[key] = value end
+  metadata.format = "pt"
   if output.path:find "%.safetensors$" then
     if options.shard_bytes then
       check.refuse("shard_bytes needs a folder to write to, and %s names one file", output.path)
     end
-    return write_file(output:create(), tensors)
+    return write_file(output:create(), tensors, metadata)
   end
   output:side_files(source, options.like, options.dtype)
-  write_shards(output, tensors, options)
+  if options.like and options.like.format == "hf" then output:other_files(options.like.path) end
+  local configs = model.side_files or {}
+  local stem = configs["adapter_config.json"] and not configs["config.json"] and "adapter_model" or "model"
+  write_shards(output, tensors, stem, options.shard_bytes or SHARD_BYTES, metadata)
 end
 
 return hf

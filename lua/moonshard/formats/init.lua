@@ -36,6 +36,8 @@ local native = require "moonshard.native"
 ---@field folder string? holds the config's and the tokenizer's files; the checkpoint itself if that is a folder
 ---@field carried table? plain data of the format's own, which a native checkpoint stores and gives back
 ---@field run table? what `ms.run` records: data position and settings, trainable set, extra
+---@field adapter moonshard.Adapter? how the weights named lora_A and lora_B add to the others
+---@field unread string? a file beside the weights that holds training state, and is no part of the source
 ---@field provenance table?
 ---@field inputs string[]? other paths than `path` that the tensors are read from, which a write must not replace
 ---@field tokenizer_place string? a folder, a file or a hub name
@@ -56,6 +58,7 @@ local native = require "moonshard.native"
 ---     file:copy(path)                       -- appends another file
 ---     file:close()                          -- one file is open at a time
 ---     output:side_files(source, like)       -- the files of the config and the tokenizer
+---     output:other_files(folder)            -- what else lies in the folder of `like`
 ---     output.ranks                          -- how many write
 ---@class moonshard.Format
 ---@field detect fun(path: string, kind: "file"|"folder", head: string): boolean? `head` is a file's first 64 bytes

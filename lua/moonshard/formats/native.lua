@@ -34,6 +34,9 @@ local function check_fields(manifest, path)
   end
   field("step", manifest.step, "index?")
   field("run", manifest.run, "table?")
+  if field("adapter", (manifest.run or {}).adapter, "table?") then
+    each("the adapter's layers", field("the adapter's layers", manifest.run.adapter.layers, "table"), "table")
+  end
   field("tokenizer", manifest.tokenizer, "string?")
   each("side_files", manifest.side_files, "string")
   each("tokenizer_files", manifest.tokenizer_files, "string")
@@ -68,6 +71,7 @@ function format.open(path, kind)
     side_files = manifest.side_files or {},
     carried = manifest.carried,
     run = manifest.run,
+    adapter = manifest.run and manifest.run.adapter,
     provenance = manifest.provenance,
     tokenizer_place = manifest.tokenizer,
     tokenizer_checksums = manifest.tokenizer_files,

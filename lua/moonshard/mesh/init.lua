@@ -65,9 +65,10 @@ end
 ---@param ... any
 ---@return any ...
 function Mesh:together(work, ...)
-  local results = table.pack(pcall(work, ...))
-  local failure = not results[1] and as_failure(results[2])
+  local results = table.pack(xpcall(work, as_failure, ...))
+  local failure = not results[1] and results[2]
   if self.native:count(failure) == 0 then return table.unpack(results, 2, results.n) end
+  if type(failure) == "string" then failure = as_failure(failure) end -- Lua calls no handler when memory runs out
   for _, found in ipairs(self:collect(failure)) do
     if found then raise(found) end
   end
@@ -128,7 +129,9 @@ function Mesh:broadcast(value, root)
 end
 
 local function add(a, b) return a + b end
-local REDUCTIONS = { sum = add, mean = add, min = math.min, max = math.max }
+--- NaN wins, whichever rank has it.
+local function picking(pick) return function(a, b) return b ~= b and b or pick(a, b) end end
+local REDUCTIONS = { sum = add, mean = add, min = picking(math.min), max = picking(math.max) }
 
 ---@param values any[] one for each rank
 ---@param op string

@@ -28,6 +28,7 @@ local native = require "moonshard.native"
 ---@field ignore? string[] globs of stored tensors that are no parameters
 ---@field config? table
 ---@field source? any
+---@field dropout? number the rate, for checkpoints to record
 ---@field adapter? table
 ---@field export? function
 
@@ -129,6 +130,7 @@ function definitions.read(definition, tensor_degree, inference)
   check.options("ms.model: the definition", definition, {
     params = "table", loss = "function", forward = "function?", vocabulary = "count?", max_length = "count?",
     ignore = "table?", config = "table?", source = "table?", adapter = "table?", export = "function?",
+    dropout = "fraction?",
   })
   local params, by_name, units, unit_count, ties, seen = {}, {}, {}, 0, {}, {}
   for position, entry in ipairs(definition.params) do

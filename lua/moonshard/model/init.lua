@@ -83,7 +83,11 @@ function Model:load(source, options) return require("moonshard.load").model(self
 --- Writes a Hugging Face folder with the config and tokenizer, in the source's dtype unless told. Collective.
 ---@param path string
 ---@param options? { dtype?: string, adapter?: "merge"|"peft", shard_bytes?: integer }
-function Model:export(path, options) return require "moonshard.export"(self, path, options) end
+function Model:export(path, options) return require("moonshard.export").write(self, path, options) end
+
+--- Refuses now if `export` would refuse this path after hours of training. Collective.
+---@param path string
+function Model:check_export(path) require("moonshard.export").check(self, path) end
 
 ---@param model moonshard.Model
 ---@param call string

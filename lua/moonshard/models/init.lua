@@ -31,7 +31,7 @@ function models.from(source, options)
   config:only("pruned_heads")
 
   local definition = require("moonshard.models." .. family)(config, options.dropout or 0)
-  definition.config, definition.source = stored, is_source and source or nil
+  definition.config, definition.source, definition.dropout = stored, is_source and source or nil, options.dropout or 0
   function definition.loss(p, micro_batch)
     return require("moonshard").ops.cross_entropy(definition.forward(p, micro_batch), micro_batch.targets)
   end

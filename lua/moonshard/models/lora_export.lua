@@ -1,26 +1,7 @@
 --- What `model:export` writes for a definition from `ms.models.lora`. Collective, inside that call.
 local check = require "moonshard.check"
+local merge = require "moonshard.models.lora_merge"
 local native = require "moonshard.native"
-
---- The original's tensors, with the adapters added in as they are read.
----@param entries table[]
----@param model table
----@param is_adapter table<string, true>
----@return table[]
-local function merged(entries, model, is_adapter)
-  local adapter, kept = model.definition.adapter, {}
-  for _, entry in ipairs(entries) do
-    local layer, reader = adapter.layers[entry.name], entry.reader
-    if layer then
-      local b, a = model:get(layer.b), model:get(layer.a)
-      reader = native.low_rank.add(reader, b, a, adapter.alpha / adapter.rank, layer.transposed)
-    end
-    if not is_adapter[entry.name] then
-      kept[#kept + 1] = { name = entry.name, kind = "weight", aliases = entry.aliases, reader = reader }
-    end
-  end
-  return kept
-end
 
 --- The text of `adapter_config.json`.
 ---@param definition table
@@ -46,9 +27,11 @@ end
 ---@return table[] entries
 ---@return table? layout what differs from a model's folder
 return function(entries, form, model)
+  if form ~= "peft" then
+    return merge.entries(entries, model.definition.adapter, function(name) return model:get(name) end)
+  end
   local is_adapter, kept = {}, {}
   for _, layer in pairs(model.definition.adapter.layers) do is_adapter[layer.a], is_adapter[layer.b] = true, true end
-  if form ~= "peft" then return merged(entries, model, is_adapter) end
   for _, entry in ipairs(entries) do
     if is_adapter[entry.name] then
       kept[#kept + 1] = { name = "base_model.model." .. entry.name, kind = "weight", reader = entry.reader }
@@ -58,5 +41,5 @@ return function(entries, form, model)
     end
   end
   local side_files = { ["adapter_config.json"] = peft_config(model.definition) }
-  return kept, { side_files = side_files, stem = "adapter_model", dtype = "fp32", single_file = true }
+  return kept, { side_files = side_files, dtype = "fp32", single_file = true }
 end

@@ -94,9 +94,21 @@ local function largest_holders(dicts)
   local largest, holders = nil, {}
   for _, at in ipairs(dicts) do largest = at.tensors > (largest and largest.tensors or 0) and at or largest end
   for _, at in ipairs(largest and dicts or {}) do
-    if at == largest or (at.depth == largest.depth and at.tensors > 1) then holders[#holders + 1] = at end
+    local is_module = at.tensors > 1 or python.kind((python.get(at.value, "weight"))) == "tensor"
+    if at == largest or (at.depth == largest.depth and is_module) then holders[#holders + 1] = at end
   end
   return holders
+end
+
+--- Whether a dict holds only tensors, real weights among them. A `step` there is one of the model's buffers.
+---@param at table
+---@return boolean
+local function is_state_dict(at)
+  local items = assert(python.pairs_of(at.value))
+  for i = 2, at.tensors == #items // 2 and #items or 0, 2 do
+    if #items[i].reader.shape > 0 and items[i].reader.dtype:find "^b?fp?%d" then return true end
+  end
+  return false
 end
 
 --- Replaces the first usual key that holds a whole number with a hole, and returns the number.
@@ -104,7 +116,7 @@ end
 ---@return integer?
 local function take_step(dicts)
   for _, at in ipairs(dicts) do
-    for _, key in ipairs(at.depth <= 2 and STEP_KEYS or {}) do
+    for _, key in ipairs(at.depth <= 2 and not is_state_dict(at) and STEP_KEYS or {}) do
       local value = python.get(at.value, key)
       local step = math.tointeger(python.number(value) or 0.5)
       if step and step >= 0 then

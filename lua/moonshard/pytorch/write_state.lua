@@ -90,10 +90,13 @@ end
 ---@param value table
 ---@param old_step integer
 ---@param new_step integer
-local function advance_scheduler(value, old_step, new_step)
+---@param rate number? the source's
+local function advance_scheduler(value, old_step, new_step, rate)
   if python.get(value, "last_epoch") ~= old_step or python.get(value, "_step_count") ~= old_step + 1 then return end
   python.set(value, "last_epoch", new_step)
   python.set(value, "_step_count", new_step + 1)
+  local rates = rate and new_step ~= old_step and python.get(value, "_last_lr")
+  for i = 1, python.is_sequence(rates) and #rates or 0 do rates[i] = rate end
 end
 
 --- Fills every hole under `box[1]`, and returns the marked dicts. A hole that nothing fills goes, with its key.
@@ -126,7 +129,7 @@ local function fill_holes(job, box, layout)
     if mark and not (job.like or job.source.optimizer) then return nil end
     if mark then marked.optimizer = { value, mark, fill(leftovers) } end
     if frame.take_mark(value, "weights") then marked.weights = value end
-    if layout.step then advance_scheduler(value, layout.step, step) end
+    if layout.step then advance_scheduler(value, layout.step, step, job.source.lr) end
     local kept, count = 0, #value
     python.each_child(value, function(holder, place, key)
       local filled = fill(holder[place])

@@ -46,12 +46,14 @@ end
 
 ---@param samples moonshard.Sample[]
 ---@param by_token boolean
+---@param max_length? integer
 ---@return table
-local function micro_batch_of(samples, by_token)
+local function micro_batch_of(samples, by_token, max_length)
   local tokens, targets, old, advantages, weights, length, weight = {}, {}, {}, {}, {}, 0, 0
   for _, sample in ipairs(samples) do
     length, weight = math.max(length, #sample.prompt + #sample.tokens - 1), weight + (by_token and #sample.tokens or 1)
   end
+  length = math.max(length, math.min(length + -length % 16, max_length or 0))
   for row, sample in ipairs(samples) do
     local share = 1 / weight / (by_token and 1 or #sample.tokens)
     tokens[row], targets[row], old[row], advantages[row], weights[row] = {}, {}, {}, {}, {}
@@ -71,16 +73,18 @@ local function micro_batch_of(samples, by_token)
 end
 
 --- Samples with advantages, as a batch for `grpo.loss`. Each micro-batch has `old`, the log-probabilities from
---- generation. Local.
+--- generation. `average` is what counts equally; sequences if omitted. Given the model's `max_length`, rows are padded
+--- to a multiple of 16, so that memory blocks and attention plans are reused. Local.
 ---@param samples moonshard.Sample[]
----@param options { micro_batch: integer, average?: "sequence"|"token" } what counts equally; sequences if omitted
+---@param options { micro_batch: integer, average?: "sequence"|"token", max_length?: integer }
 ---@return table[]
 function grpo.batch(samples, options)
-  options = check.options("grpo.batch", options, { micro_batch = "count", average = { "sequence", "token" } })
+  options = check.options("grpo.batch", options,
+    { micro_batch = "count", average = { "sequence", "token" }, max_length = "count?" })
   local batch = {}
   for first = 1, #samples, options.micro_batch do
     local rows = table.move(samples, first, math.min(first + options.micro_batch - 1, #samples), 1, {})
-    batch[#batch + 1] = micro_batch_of(rows, options.average == "token")
+    batch[#batch + 1] = micro_batch_of(rows, options.average == "token", options.max_length)
   end
   return batch
 end

@@ -2,6 +2,7 @@
 local check = require "moonshard.check"
 local job = require "moonshard.job"
 local meshes = require "moonshard.mesh"
+local run_settings = require "moonshard.run.settings"
 
 local roles = {}
 
@@ -64,10 +65,14 @@ end
 ---@param allow? string[]
 ---@return boolean
 function roles.resume(run, settings, allow)
-  local allowed, others = {}, {}
+  local allowed, others, names = {}, {}, check.sorted_keys(settings)
+  table.move(run_settings.ALLOWED, 1, #run_settings.ALLOWED, #names + 1, names)
   for _, word in ipairs(allow or {}) do
     local name = word:gsub("%-", "_")
     allowed[name], others[#others + 1] = true, settings[name] == nil and name or nil
+  end
+  for _, name in ipairs(others) do
+    check.value("each name in allow", name, names)
   end
   local resumed = run:resume { allow = others }
   if resumed and not run.extra.settings then

@@ -4,6 +4,7 @@ local file = require("moonshard.native").file
 local formats = require "moonshard.formats"
 local paths = require "moonshard.store.paths"
 local publish = require "moonshard.store.publish"
+local replace = require "moonshard.store.replace"
 local store = require("moonshard.native").store
 
 local folder = {}
@@ -31,6 +32,17 @@ end
 function folder.newest(dir)
   local newest = folder.steps(dir)[1]
   return newest and newest.path
+end
+
+--- The untagged checkpoint before one, in the same folder.
+---@param path string
+---@return string?
+function folder.before(path)
+  local dir, name = paths.split(path)
+  for _, checkpoint in ipairs(folder.steps(dir)) do
+    if checkpoint.step < (tonumber(name:match "^step%-(%d+)$" or "") or 0) then return checkpoint.path end
+  end
+  return nil
 end
 
 --- A caught refusal without the recipe's line.
@@ -102,6 +114,9 @@ end
 ---@param dir string
 ---@return any lock
 function folder.open(dir)
+  if formats.get("native").detect(dir, "folder", "") then
+    check.refuse("cannot use %s as a run's folder: it is a checkpoint.\n  Choose another folder.", dir)
+  end
   file.make_folders(dir)
   local lock = file.lock(dir .. "/.lock")
   if not lock then
@@ -120,14 +135,15 @@ function folder.open(dir)
 end
 
 --- Removes this run's untagged checkpoints before `step`, but for the newest `keep` - 1 of them. One is renamed first,
---- so that a crash leaves no half of it in sight.
+--- so that a crash leaves no half of it in sight. One in which the user has put something stays.
 ---@param dir string
 ---@param owners table<string, string> the run of each checkpoint that has been looked at, which this adds to
 ---@param id string
 ---@param step integer
 ---@param keep integer
+---@return string[] notes on those that stay
 function folder.prune(dir, owners, id, step, keep)
-  local kept = 1
+  local kept, notes = 1, {}
   for _, checkpoint in ipairs(folder.steps(dir)) do
     local path = checkpoint.path
     if checkpoint.step < step and not owners[path] then
@@ -136,7 +152,10 @@ function folder.prune(dir, owners, id, step, keep)
     end
     if checkpoint.step < step and owners[path] == id then
       kept = kept + 1
-      if kept > keep then
+      local foreign = kept > keep and replace.foreign(path)
+      if foreign then
+        notes[#notes + 1], owners[path] = ("%s is not pruned, as it holds %s"):format(path, foreign), "the user"
+      elseif kept > keep then
         local doomed = ("%s/.%s.pruned"):format(paths.split(path))
         file.remove(doomed)
         file.rename(path, doomed)
@@ -145,6 +164,7 @@ function folder.prune(dir, owners, id, step, keep)
       end
     end
   end
+  return notes
 end
 
 return folder

@@ -4,6 +4,7 @@ local folder = require "moonshard.run.folder"
 local load = require "moonshard.load"
 local native = require "moonshard.native"
 local paths = require "moonshard.store.paths"
+local provenance = require "moonshard.provenance"
 local settings = require "moonshard.run.settings"
 local sources = require "moonshard.source"
 
@@ -23,7 +24,7 @@ local function plan(run, source, options, what)
   if run.data and not position then
     check.refuse(
       "%s: it does not record how far the data had been read.\n  Pass position = the number of samples that "
-        .. "were trained on (--position), such as %d for a batch of %d throughout.",
+        .. "were trained on (moonshard resume --position), such as %d for a batch of %d throughout.",
       what,
       (step or 0) * run.data.batch,
       run.data.batch
@@ -39,18 +40,20 @@ local function plan(run, source, options, what)
     plans.optimizer = load.plan_optimizer(what, run.optimizer, named, options.allowed.trainable or false)
     plans.optimizer.counts.steps = step
   end
-  plans.notes = settings.compare(what, run, named, plans, options.allowed)
+  plans.notes = settings.compare(what, run, named, plans, options)
   return plans
 end
 
 --- Replaces all of the run's state, or refuses with nothing changed.
 ---@param run moonshard.Run
 ---@param source moonshard.Source
----@param options { step: integer?, position: integer?, order: string[]?, allowed: table<string, true> }
+---@param options { step: integer?, position: integer?, order: string[]?, allowed: table<string, true>, own: boolean? }
 ---@param verb string
 function restore.from(run, source, options, verb)
   local mesh, saved = run.model.mesh, source.run or {}
-  local plans = mesh:together(plan, run, source, options, ("cannot %s %s"):format(verb, source.path))
+  local maker, own_recipe = (source.provenance or {}).recipe, provenance.current().recipe
+  local by = maker and own_recipe and maker.name ~= own_recipe.name and (", which %s saved"):format(maker.name) or ""
+  local plans = mesh:together(plan, run, source, options, ("cannot %s %s%s"):format(verb, source.path, by))
   load.apply(run.model, source, { plans.model, plans.optimizer })
   if run.optimizer then run.optimizer:set_counts(plans.optimizer.counts) end
   if run.data then run.data:seek(plans.position) end
@@ -62,11 +65,24 @@ function restore.from(run, source, options, verb)
   end
   local own = mesh:on_first(paths.within, source.path, run.dir)
   run.id = own and saved.id or run.id
+  run.origin = own and not options.allowed.from and saved.origin or run.origin
   run.unsettled = { step = run.step, line = own and saved.line or nil }
   run:event("resume", ("resumed %s at step %d"):format(source.path, run.step))
   for _, note in ipairs(plans.notes) do
     run:event("note", ("%s: %s"):format(source.path, note))
   end
+end
+
+--- `restore.from` a source that the recipe named. No other is taken in its place, but a refusal may point to one.
+---@param run moonshard.Run
+---@param source moonshard.Source
+---@param options table
+function restore.given(run, source, options)
+  local done, problem = pcall(restore.from, run, source, options, "restore")
+  if done then return end
+  local earlier = folder.is_damage(problem) and run.model.mesh:on_first(folder.before, source.path)
+  if earlier then check.refuse("%s\n  The checkpoint before it is %s.", folder.reason(problem), earlier) end
+  error(problem, 0)
 end
 
 --- Opens one of the run's own checkpoints, on the first rank alone if it is one file.
@@ -107,7 +123,9 @@ end
 function restore.newest(run, allowed)
   local mesh, damaged, reasons = run.model.mesh, {}, {}
   for _, path in ipairs(mesh:on_first(list_candidates, run)) do
-    local done, problem = pcall(function() restore.from(run, open(run, path), { allowed = allowed }, "resume") end)
+    local done, problem = pcall(function()
+      restore.from(run, open(run, path), { allowed = allowed, own = true }, "resume")
+    end)
     if done then
       mesh:on_first(function()
         for i, bad in ipairs(run.simulated and {} or damaged) do

@@ -5,11 +5,11 @@ local live = require "moonshard.store.live"
 local native = require "moonshard.native"
 local provenance = require "moonshard.provenance"
 local publish = require "moonshard.store.publish"
+local replace = require "moonshard.store.replace"
 local save = require "moonshard.store.save"
 local settings = require "moonshard.run.settings"
 local sources = require "moonshard.source"
 local state = require "moonshard.state"
-local write = require "moonshard.store.write"
 
 local saver = {}
 
@@ -97,7 +97,7 @@ end
 ---@param path string
 ---@param tagged boolean
 local function approve(run, path, tagged)
-  write.approve(path)
+  replace.approve(path)
   local fields, why = folder.describe(path)
   if not fields and not folder.is_damage(why) then check.refuse("cannot replace %s: %s", path, why) end
   if not fields then
@@ -142,8 +142,10 @@ function saver.finish(run)
   mesh:on_first(function()
     run:event("save", "saved " .. pending.path, pending.step)
     if pending.tagged or not run.keep then return end
-    local pruned, why = pcall(folder.prune, run.dir, run.owners, run.id, pending.step, run.keep)
-    if not pruned then run:event("note", "older checkpoints stay for now: " .. folder.reason(why)) end
+    local pruned, outcome = pcall(folder.prune, run.dir, run.owners, run.id, pending.step, run.keep)
+    for _, note in ipairs(pruned and outcome or { "older checkpoints stay for now: " .. folder.reason(outcome) }) do
+      run:event("note", note)
+    end
   end)
 end
 

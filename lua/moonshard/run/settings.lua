@@ -7,24 +7,11 @@ local native = require "moonshard.native"
 local settings = {}
 
 local ALLOWED = {
-  "batch",
-  "betas",
-  "clip",
-  "config",
-  "dampening",
-  "data",
-  "eps",
-  "lr",
-  "momentum",
-  "nesterov",
-  "seed",
-  "seq",
-  "shuffle",
-  "trainable",
-  "weight_decay",
-  "amsgrad",
-  "maximize",
+  "amsgrad", "batch", "betas", "clip", "config", "dampening", "data", "dropout", "eps", "from", "lora_alpha", "lr",
+  "maximize", "momentum", "nesterov", "seed", "seq", "shuffle", "trainable", "weight_decay",
 }
+--- The names that `allow` takes.
+settings.ALLOWED = ALLOWED
 --- The data's settings that have a name of their own in `allow`. All others are "data".
 local DATA_NAMES = names.set { "batch", "seq", "shuffle", "seed" }
 --- Of these, a config says how the file was made and not what the model computes.
@@ -56,6 +43,19 @@ local function describe_optimizer(optimizer)
   return saved, schedules, current.clip
 end
 
+--- The source that a run's model was built from, as it was named and where that led. Either tells it again, so a folder
+--- may move, or be reached by another path.
+---@alias moonshard.Origin { path: string, place: string }
+
+---@param model table
+---@return moonshard.Origin?
+function settings.origin(model)
+  local source = model.definition.source
+  if not source then return nil end
+  local place = require("moonshard.hub").name_of(source.path) or native.file.resolve(source.path) or source.path
+  return { path = (source.path:gsub("(.)/+$", "%1")), place = place }
+end
+
 --- The `optimizer` and `run` of a checkpoint, as copies that later changes do not reach.
 ---@param run moonshard.Run
 ---@return moonshard.SavedOptimizer?
@@ -65,6 +65,9 @@ function settings.record(run)
   local record = {
     position = run.data and run.data.position,
     data = run.data and run.data:settings(),
+    origin = run.origin,
+    dropout = model.definition.dropout,
+    adapter = model.definition.adapter,
     seed = model.seed,
     precision = model.precision,
     reduction = model.reduction,
@@ -180,12 +183,9 @@ local function compare_data(saved, present, differ)
       if DATA_NAMES[key] then
         differ(key, key, saved[key], present[key])
       else
-        differ(
-          "data",
-          "data",
-          ("%s (%s %s)"):format(saved.path, key, show(saved[key])),
-          ("%s (%s)"):format(present.path, show(present[key]))
-        )
+        local cause = saved.path == present.path and ", so the file, tokenizer, template or holdout differs" or ""
+        differ("data", "data", ("%s (%s %s)"):format(saved.path, key, show(saved[key])),
+          ("%s (%s)%s"):format(present.path, show(present[key]), cause))
       end
     end
   end
@@ -211,6 +211,13 @@ local function compare_model(model, source, translate, differ)
     end
   end
   if not same(source.run.seed, model.seed, 0) then differ("seed", "the model's seed", source.run.seed, model.seed) end
+  local dropout, adapter = model.definition.dropout, model.definition.adapter
+  if dropout and source.run.dropout and dropout ~= source.run.dropout then
+    differ("dropout", "dropout", source.run.dropout, dropout)
+  end
+  if adapter and source.adapter and adapter.alpha ~= source.adapter.alpha then
+    differ("lora_alpha", "lora_alpha", source.adapter.alpha, adapter.alpha)
+  end
   local saved = config and source.side_files and source.side_files["config.json"] and source:config() or {}
   for _, key in ipairs(check.sorted_keys(config or {})) do
     if not CONFIG_REMARKS[key] and saved[key] ~= nil and not same(saved[key], config[key], 0) then
@@ -219,15 +226,27 @@ local function compare_model(model, source, translate, differ)
   end
 end
 
+--- A resume reads no weights from where the recipe says to start, so naming another place would go unnoticed.
+---@param run moonshard.Run
+---@param saved table
+---@param differ moonshard.Differ
+local function compare_origin(run, saved, differ)
+  local before, now = saved.origin, run.origin
+  if not before or not now or (run.model.definition.source.run or {}).id == saved.id then return end
+  if before.path ~= now.path and before.place ~= now.place then
+    differ("from", "its start from", before.place, now.place)
+  end
+end
+
 --- Refuses to go on from a source with other settings, unless they are allowed. Returns a note for each change.
 ---@param what string starts the refusal
 ---@param run moonshard.Run
 ---@param source moonshard.Source
 ---@param plans { model: moonshard.LoadPlan, optimizer: moonshard.LoadPlan? }
----@param allowed table<string, true>
+---@param options { allowed: table<string, true>, own: boolean? } `own` if the source is in the run's folder
 ---@return string[]
-function settings.compare(what, run, source, plans, allowed)
-  local seen, notes, refused, needed, saved = {}, {}, {}, {}, source.run
+function settings.compare(what, run, source, plans, options)
+  local seen, notes, refused, needed, saved, allowed = {}, {}, {}, {}, source.run, options.allowed
   local function differ(name, label, before, now)
     if seen[name] then return end
     seen[name], needed[#needed + 1] = true, not allowed[name] and name or nil
@@ -238,6 +257,7 @@ function settings.compare(what, run, source, plans, allowed)
   end
   if saved and saved.data and run.data then compare_data(saved.data, run.data:settings(), differ) end
   if saved then compare_model(run.model, source, plans.model.translate, differ) end
+  if saved and options.own then compare_origin(run, saved, differ) end
   if plans.optimizer then
     compare_groups(run, source, plans.optimizer.counts.steps, plans.optimizer.translate, differ)
   end
@@ -262,6 +282,7 @@ function settings.compare(what, run, source, plans, allowed)
   end
   rounding("micro_batch", saved and saved.data and saved.data.micro_batch, run.data and run.data.micro_batch)
   rounding("precision", saved and saved.precision, run.model.precision)
+  rounding("tensor degree", saved and source.saved_mesh and source.saved_mesh.tensor, run.model.mesh.shape.tensor)
   rounding("reduction", saved and saved.reduction, run.model.reduction)
   return notes
 end

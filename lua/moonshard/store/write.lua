@@ -3,9 +3,8 @@ local check = require "moonshard.check"
 local formats = require "moonshard.formats"
 local names = require "moonshard.store.names"
 local native = require "moonshard.native"
-local paths = require "moonshard.store.paths"
 local publish = require "moonshard.store.publish"
-local side_files = require "moonshard.store.side_files"
+local replace = require "moonshard.store.replace"
 local sources = require "moonshard.source"
 
 local write = {}
@@ -13,47 +12,6 @@ local write = {}
 local COPY_BYTES = 1 << 20
 local TORCH_DTYPES = { fp32 = "float32", bf16 = "bfloat16", fp16 = "float16", fp64 = "float64" }
 local ENDINGS = { safetensors = "hf", pt = "torch", pth = "torch", ckpt = "torch", bin = "torch" }
-local CONFIG_FILES, TOKENIZER_FILES = names.set(side_files.CONFIG), names.set(side_files.TOKENIZER)
-local CHECKPOINT_FILES = {
-  "^manifest%.json$",
-  "^%a+%-%d+%.bin$",
-  "^model.*%.safetensors$",
-  "^adapter_model.*%.safetensors$",
-  "%.index%.json$",
-  "%.distcp$",
-  "^%.metadata$",
-  "^meta%.pt$",
-  "^pytorch_model.*%.bin$",
-}
-
---- Refuses to replace anything but a checkpoint, or a folder that holds more than one's files. Local.
----@param path string
-function write.approve(path)
-  local kind = native.file.stat(path)
-  local held = kind == "folder" and native.file.list(path)
-  if held and #held == 0 then return end
-  for _, name in ipairs(held or {}) do
-    local known = CONFIG_FILES[name] or TOKENIZER_FILES[name]
-    for _, pattern in ipairs(CHECKPOINT_FILES) do
-      known = known or name:find(pattern)
-    end
-    if not known then
-      check.refuse(
-        "cannot write %s: it would be replaced as a whole, and it holds %s, which is no part of a "
-          .. "checkpoint.\n  Move that away, or choose another path.",
-        path,
-        name
-      )
-    end
-  end
-  if not formats.detect(path, kind) then
-    check.refuse(
-      "cannot write %s: a %s that is not a checkpoint is there.\n  Move it away, or choose another path.",
-      path,
-      kind
-    )
-  end
-end
 
 --- What a format writes through; `formats/init.lua` describes it.
 ---@class moonshard.Output
@@ -145,17 +103,18 @@ function Output:side_files(source, like, dtype)
   end
 end
 
---- Refuses to replace a checkpoint that is being read.
----@param path string
----@param inputs string[]
-local function protect(path, inputs)
-  for _, input in ipairs(inputs) do
-    if paths.within(input, path) then
-      check.refuse(
-        "cannot write %s: it would replace %s, which these tensors came from.\n  Choose another path.",
-        path,
-        input
-      )
+--- Copies what lies beside a checkpoint's own files, its config and its tokenizer. Other weights and an optimizer's
+--- state would not belong to what is written, and stay behind.
+---@param folder string
+function Output:other_files(folder)
+  for _, name in ipairs(native.file.stat(folder) == "folder" and native.file.list(folder) or {}) do
+    local path = folder .. "/" .. name
+    if not replace.is_checkpoint_file(name) then
+      if native.file.stat(path) == "folder" or name == "optimizer.pt" or name:find "%.safetensors$" then
+        require("moonshard").print(("note: %s is not copied"):format(path))
+      else
+        self:create(name):copy(path)
+      end
     end
   end
 end
@@ -170,8 +129,8 @@ end
 function write.on_mesh(mesh, source, path, format, options, alone)
   if native.world.info().simulated then return end
   local stage <close> = publish.begin(mesh, path, function()
-    protect(path, { source.path, table.unpack(source.inputs or {}) })
-    write.approve(path)
+    replace.protect(path, { source.path, table.unpack(source.inputs or {}) })
+    replace.approve(path)
   end)
   local output = setmetatable(
     { mesh = mesh, path = path, folder = stage.folder, ranks = alone and 1 or mesh.size, made = 0 },
@@ -215,6 +174,7 @@ local function choose_format(source, path, options)
   return check.value("ms.write: format", options.format, formats.names)
     or options.like and options.like.format
     or ENDINGS[path:match "%.(%w+)$"]
+    or check.value("ms.write: otherwise", options.otherwise, formats.names)
     or usual
 end
 
@@ -236,11 +196,15 @@ function write.call(source, path, options)
     checked.like = type(like) == "string" and sources.open(like) or like
     local name = choose_format(source, path, checked)
     format = formats.get(name)
-    local kinds = { format = "string?" } ---@type table<string, moonshard.Kind>
+    local kinds = { format = "string?", otherwise = "string?" } ---@type table<string, moonshard.Kind>
     for option, kind in pairs(format.options or {}) do
       kinds[option] = option == "like" and "source?" or kind
     end
     checked = check.options("ms.write to " .. name, checked, kinds)
+    local is_file = name == "torch" or checked.single_file or name == "hf" and path:find "%.safetensors$"
+    if is_file and (path:find "/$" or mesh.first and native.file.stat(path) == "folder") then
+      check.refuse("cannot write %s: it is a folder, and this checkpoint is one file.\n  Give the file's name.", path)
+    end
     if source.mesh and source.mesh.ranks[1] ~= 0 then
       check.refuse "ms.write: the source was opened with a mesh that does not start at rank 0"
     end
