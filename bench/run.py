@@ -238,7 +238,8 @@ def growth(options: argparse.Namespace) -> None:
             f"| {large[0] / small[0]:.1f}x time, {large[1] / small[1]:.1f}x memory |",
             flush=True,
         )
-    print(f"| Planning a 70B shape for 4,096 ranks | {output_of(BUILD / 'tests/store/store_scale_test').strip()} | | |")
+    planning = output_of(BUILD / "tests/store/store_scale_test", options.folder / "planned").strip()
+    print(f"| Planning a 70B shape for 4,096 ranks | {planning} | | |")
 
 
 PARTS = {part.__name__: part for part in (train, launch, state, compress, growth)}

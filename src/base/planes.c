@@ -3,6 +3,7 @@
 #include "base/error.h"
 
 #include <stdlib.h>
+#define ZSTD_STATIC_LINKING_ONLY /* for the name of one parameter */
 #include <zstd.h>
 
 struct ms_planes {
@@ -15,7 +16,10 @@ ms_planes *ms_planes_new(size_t block_bytes) {
     ms_planes *codec = ms_allocate(1, sizeof *codec);
     *codec = (ms_planes){ZSTD_createCCtx(), ZSTD_createDCtx(), ms_allocate(block_bytes, 1)};
     if (!codec->encoder || !codec->decoder) abort();
-    /* Short matches in noise cost more than the literals they replace, so the search is as weak as zstd allows. */
+    /* Short matches in noise cost more than the literals they replace, so the search is weak and takes long strides.
+     * Strides alone would turn off the Huffman coding of literals, which is where the saving is. */
+    ZSTD_CCtx_setParameter(codec->encoder, ZSTD_c_targetLength, 256);
+    ZSTD_CCtx_setParameter(codec->encoder, ZSTD_c_literalCompressionMode, ZSTD_ps_enable);
     ZSTD_CCtx_setParameter(codec->encoder, ZSTD_c_compressionLevel, 1);
     ZSTD_CCtx_setParameter(codec->encoder, ZSTD_c_minMatch, 7);
     ZSTD_CCtx_setParameter(codec->encoder, ZSTD_c_hashLog, 6);
