@@ -141,7 +141,8 @@ def launch(options: argparse.Namespace) -> None:
 
 def disk_seconds(folder: Path, size_bytes: float, writers: int) -> float:
     """Direct, synced writes of random bytes to new files."""
-    block = mmap.mmap(-1, 16 << 20)
+    block = mmap.mmap(-1, 16 << 20, flags=mmap.MAP_PRIVATE)
+    block.madvise(mmap.MADV_HUGEPAGE)  # as moonshard's buffers are: the disk gets fewer, larger requests
     block.write(random.randbytes(len(block)))
 
     def write(index: int) -> None:
