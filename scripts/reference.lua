@@ -16,15 +16,15 @@ them, and `pcall` may catch it. A *local* call involves no other rank. Ranks cou
 lists count from 1. A name with `?` may be left out.
 ]]
 
---- The lines of each built-in module; every word in them; and where each class or alias is declared.
+--- The lines of each built-in module; every word in them; and where each class or alias is first declared.
 local lines_of, words, declared = {}, {}, {}
-for path, text in pairs(native.host.files) do
+for _, path in ipairs(check.sorted_keys(native.host.files)) do
   if path:find "^moonshard/.*%.lua$" then
-    local lines = {}
+    local lines, text = {}, native.host.files[path]
     for line in text:gmatch "([^\n]*)\n" do
       lines[#lines + 1] = line
       local name = line:match "^%-%-%-@class ([%w_.]+)" or line:match "^%-%-%-@alias ([%w_.]+)"
-      if name then declared[name] = { lines = lines, number = #lines } end
+      if name then declared[name] = declared[name] or { lines = lines, number = #lines } end
     end
     for word in text:gmatch "%l[%w_]*" do words[word] = true end
     lines_of["=" .. path] = lines
@@ -141,8 +141,8 @@ end
 --- `ms.args` prints its help and exits; here it hands the text back.
 local function help_of(name)
   local print_text, exit, text = ms.print, ms.exit, nil
-  ms.print, ms.exit = function(help) text = help end, error
-  pcall(require "moonshard.cli", { name, "--help" })
+  ms.print, ms.exit = function(help) text = help end, coroutine.yield
+  coroutine.wrap(require "moonshard.cli") { name, "--help" }
   ms.print, ms.exit = print_text, exit
   return (assert(text, name .. " has no --help"):gsub(" +\n", "\n"))
 end
