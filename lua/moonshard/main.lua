@@ -20,5 +20,5 @@ return function(words)
     require "moonshard" -- first, so that its modules load in one order whichever a command asks for
     job.exit(require "moonshard.cli"(words))
   end, describe)
-  job.fail(failure)
+  job.fail(assert(failure))
 end

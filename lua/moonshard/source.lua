@@ -175,7 +175,7 @@ end
 --- Reads and verifies one whole tensor. Local.
 ---@param name string
 ---@param slot? string such as `exp_avg`; the weight if omitted
----@return userdata tensor
+---@return moonshard.Tensor
 function Source:get(name, slot)
   local entry =
     self:find(check.value("source:get: the name", name, "string"), check.value("source:get: the slot", slot, "string?"))

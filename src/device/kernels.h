@@ -38,12 +38,25 @@ typedef struct {
  *   GELU_TANH, GELU_ERF gelu(a)   SWIGLU silu(a) b
  * A *_GRADIENT takes the forward inputs and then the output's gradient, and gives one gradient for each input. As in
  * PyTorch, MINIMUM halves it at a tie and CLAMP passes it at the bounds. */
-#define MS_MAP_FUNCTIONS(X)                                                                                            \
-    X(CONSTANT, 0, 1)                                                                                                  \
-    X(AFFINE, 1, 1) X(ADD, 2, 1) X(MULTIPLY, 2, 1) X(EXP, 1, 1) X(EXP_GRADIENT, 2, 1) X(MINIMUM, 2, 1)                 \
-        X(MINIMUM_GRADIENT, 3, 2) X(CLAMP, 1, 1) X(CLAMP_GRADIENT, 2, 1) X(GELU_TANH, 1, 1)                            \
-            X(GELU_TANH_GRADIENT, 2, 1) X(GELU_ERF, 1, 1) X(GELU_ERF_GRADIENT, 2, 1) X(SWIGLU, 2, 1)                   \
-                X(SWIGLU_GRADIENT, 3, 2)
+/* clang-format off */
+#define MS_MAP_FUNCTIONS(X) \
+    X(CONSTANT, 0, 1) \
+    X(AFFINE, 1, 1) \
+    X(ADD, 2, 1) \
+    X(MULTIPLY, 2, 1) \
+    X(EXP, 1, 1) \
+    X(EXP_GRADIENT, 2, 1) \
+    X(MINIMUM, 2, 1) \
+    X(MINIMUM_GRADIENT, 3, 2) \
+    X(CLAMP, 1, 1) \
+    X(CLAMP_GRADIENT, 2, 1) \
+    X(GELU_TANH, 1, 1) \
+    X(GELU_TANH_GRADIENT, 2, 1) \
+    X(GELU_ERF, 1, 1) \
+    X(GELU_ERF_GRADIENT, 2, 1) \
+    X(SWIGLU, 2, 1) \
+    X(SWIGLU_GRADIENT, 3, 2)
+/* clang-format on */
 
 #define MS_MAP_ENUMERATOR(name, inputs, outputs) MS_MAP_##name,
 typedef enum { MS_MAP_FUNCTIONS(MS_MAP_ENUMERATOR) MS_MAP_COUNT } ms_map_function;
@@ -195,14 +208,28 @@ typedef struct {
 } ms_update_args;
 
 /* X(kernel, its arguments) */
-#define MS_KERNELS(X)                                                                                                  \
-    X(cast, ms_cast_args)                                                                                              \
-    X(matmul, ms_matmul_args) X(map, ms_map_args) X(dropout, ms_dropout_args) X(column_sum, ms_column_sum_args)        \
-        X(sum, ms_sum_args) X(embedding, ms_embedding_args) X(embedding_backward, ms_embedding_args)                   \
-            X(norm, ms_norm_args) X(norm_backward, ms_norm_args) X(rope, ms_rope_args) X(attention, ms_attention_args) \
-                X(attention_backward, ms_attention_args) X(cached_attention, ms_cached_attention_args)                 \
-                    X(logit_statistics, ms_logit_args) X(logit_combine, ms_logit_args)                                 \
-                        X(logit_gradient, ms_logit_args) X(ordered_sum, ms_ordered_sum_args)                           \
-                            X(square_sum, ms_square_sum_args) X(update, ms_update_args)
+/* clang-format off */
+#define MS_KERNELS(X) \
+    X(cast, ms_cast_args) \
+    X(matmul, ms_matmul_args) \
+    X(map, ms_map_args) \
+    X(dropout, ms_dropout_args) \
+    X(column_sum, ms_column_sum_args) \
+    X(sum, ms_sum_args) \
+    X(embedding, ms_embedding_args) \
+    X(embedding_backward, ms_embedding_args) \
+    X(norm, ms_norm_args) \
+    X(norm_backward, ms_norm_args) \
+    X(rope, ms_rope_args) \
+    X(attention, ms_attention_args) \
+    X(attention_backward, ms_attention_args) \
+    X(cached_attention, ms_cached_attention_args) \
+    X(logit_statistics, ms_logit_args) \
+    X(logit_combine, ms_logit_args) \
+    X(logit_gradient, ms_logit_args) \
+    X(ordered_sum, ms_ordered_sum_args) \
+    X(square_sum, ms_square_sum_args) \
+    X(update, ms_update_args)
+/* clang-format on */
 
 #endif

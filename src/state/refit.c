@@ -2,6 +2,7 @@
 
 #include "state/access.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
 
 static void move_box(refit *refit, const ms_box *box, int sender, int receiver) {
     int self = ms_group_index(refit->group);
+    assert(self != sender || refit->source.reader.read);
     ms_state_part target = {refit->to->model, refit->to->param, MS_NO_SLOT};
     if (sender == receiver && refit->ok && ms_state_copy_on_device(target, refit->source.part, box)) return;
     int64_t done = 0;

@@ -66,7 +66,7 @@ end
 ---@return any ...
 function Mesh:together(work, ...)
   local results = table.pack(xpcall(work, as_failure, ...))
-  local failure = not results[1] and results[2]
+  local failure = not results[1] and results[2] ---@type string|table|false
   if self.native:count(failure) == 0 then return table.unpack(results, 2, results.n) end
   if type(failure) == "string" then failure = as_failure(failure) end -- Lua calls no handler when memory runs out
   for _, found in ipairs(self:collect(failure)) do
