@@ -80,8 +80,9 @@ it(("finetune ends on the uninterrupted run's digest and metrics through %d kill
   local expected, kills, runs = outcome(control), 0, 0
   while kills < KILLS do
     local out = harness.scratch()
-    while kills < KILLS and run_and_kill(out) do kills = kills + 1 end
-    if kills == KILLS then jobs.succeed(job(out, 2)) end
+    -- Once every update is logged, further kills would all find the same finished run.
+    while kills < KILLS and logged(out) < STEPS and run_and_kill(out) do kills = kills + 1 end
+    jobs.succeed(job(out, 2))
     assert.same(expected, outcome(out))
     runs = runs + 1
     io.stderr:write(("kills: %d, in %d runs\n"):format(kills, runs))
