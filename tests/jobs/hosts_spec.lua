@@ -71,7 +71,8 @@ it("a message above 2^31 bytes arrives whole", function()
     local hash, mesh = require("moonshard.native").host.hash, ms.mesh { shard = 2, device = "cpu" }
     collectgarbage "generational"
     -- The period is odd, so a part that lands in the wrong place changes the hash.
-    local own = ms.rank == 1 and (("0123456789"):rep(100) .. "x"):rep((1 << 31) // 1001 + 5) or ""
+    local own = ms.rank == 1 and (("0123456789"):rep(100) .. "x"):rep((1 << 30) // 1001 + 5) or ""
+    own = own .. own -- string.rep stops at 2^31 bytes
     local expected = mesh:broadcast(hash(own), 1)
     assert(hash(mesh.native:broadcast(own, 1)) == expected)
     collectgarbage()
