@@ -1,6 +1,6 @@
 """Runs moonshard, the PyTorch baselines and the hardware's limits in one go, and prints medians and ratios.
 
-    bench/run [--device cpu|cuda] [--only train,launch,state,compress,growth] [--folder DIR]
+    bench/run [--device cpu|cuda] [--only train,reduction,launch,state,compress,growth] [--folder DIR]
 
 Use a quiet machine. `launch` and `compress` use distilgpt2 from the Hugging Face hub.
 """
@@ -86,15 +86,6 @@ def train_on_cpu(options: argparse.Namespace) -> None:
     row(work, fp32, "tokens/s", "matrix limit", options.limits["matmul_fp32_gflops"] * 1e9 / (6 * DISTILGPT2_PRODUCTS))
     bf16 = ours(2, "train.lua", *size, "--precision", "bf16")["tokens_per_s"]
     row("The same in bf16", bf16, "tokens/s", "our fp32", fp32)
-    replicas = (*size, "--steps", 3, "--replicate", 2, "--accumulate", 2)
-    ordered, native = (ours(2, "train.lua", *replicas, "--reduction", way) for way in ("ordered", "native"))
-    row(
-        "Ordered gradients, 2 replicas x 2 micro-batches",
-        ordered["tokens_per_s"],
-        "tokens/s",
-        "native reduction",
-        native["tokens_per_s"],
-    )
 
 
 def train_on_gpu(options: argparse.Namespace) -> None:
@@ -111,6 +102,19 @@ def train_on_gpu(options: argparse.Namespace) -> None:
 
 def train(options: argparse.Namespace) -> None:
     (train_on_cpu if options.device == "cpu" else train_on_gpu)(options)
+
+
+def reduction(options: argparse.Namespace) -> None:
+    """The two ways take turns, because their difference is smaller than a shared machine's drift."""
+    size = ("distilgpt2", options.device, "--batch", 2, "--seq", 128, "--steps", 3)
+    words = (*size, "--replicate", 2, "--accumulate", 2)
+    rates = {"ordered": [], "native": []}
+    for way in 4 * list(rates):
+        rates[way].append(ours(2, "train.lua", *words, "--reduction", way)["tokens_per_s"])
+    ordered, native = map(statistics.median, rates.values())
+    row("Ordered gradients, 2 replicas x 2 micro-batches", ordered, "tokens/s", "native reduction", native)
+    ranges = " | ".join(f"{min(each):.0f} to {max(each):.0f} tokens/s" for each in rates.values())
+    print(f"| Its slowest and fastest rounds | {ranges} | |", flush=True)
 
 
 def finetune_words(options: argparse.Namespace, out: Path, *words: object) -> list:
@@ -243,7 +247,7 @@ def growth(options: argparse.Namespace) -> None:
     print(f"| Planning a 70B shape for 4,096 ranks | {planning} | | |")
 
 
-PARTS = {part.__name__: part for part in (train, launch, state, compress, growth)}
+PARTS = {part.__name__: part for part in (train, reduction, launch, state, compress, growth)}
 
 
 def main() -> None:
