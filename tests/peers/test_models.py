@@ -80,10 +80,13 @@ def test_training_and_export_match(case, tmp_path):
     assert next_loss(training.load(tmp_path / "run/hf")) == pytest.approx(next_loss(trained), abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["llama tied, with biases", "qwen2", "qwen3", "gpt2 untied, exact gelu"])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ("linear rope", "qwen3 with biases")])
 def test_tensor_parallel_training_and_export_match(case, tmp_path):
-    trained = compare(save_random(case, tmp_path / "source"), tmp_path / "run", "--tensor", 2, ranks=2)
-    assert next_loss(training.load(tmp_path / "run/hf")) == pytest.approx(next_loss(trained), abs=1e-4)
+    """Case 36: an export from shard 2 x tensor 2 holds whole logical tensors."""
+    trained = compare(save_random(case, tmp_path / "source"), tmp_path / "run", "--tensor", 2, ranks=4)
+    exported, tokens = training.load(tmp_path / "run/hf"), torch.arange(77, 101)[None]
+    assert next_loss(exported) == pytest.approx(next_loss(trained), abs=1e-4)
+    torch.testing.assert_close(exported(tokens).logits, trained(tokens).logits, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
