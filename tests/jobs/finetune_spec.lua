@@ -103,7 +103,10 @@ describe("finetune", function()
       assert.same({ 1, 0.25e-3 }, { metrics(out)[1].step, metrics(out)[1].lr })
       assert.is_true(metrics(out)[1].loss < expected.llama.loss[1] - 0.05)
     end
-    assert.no_match("is short", jobs.succeed(finetune("gpt2", harness.scratch(), "--steps", 1, "--warmup", 50)))
+    local output = jobs.succeed(finetune("gpt2", harness.scratch(), "--steps", 1, "--warmup", 50))
+    local rest, count = output:gsub("warning: %-%-warmup is longer than %-%-steps", "")
+    assert.equal(1, count)
+    assert.no_match("warning", rest)
   end)
 
   it("refuses a rate that is missing or 0, and other bad options, before it writes anything", function()
