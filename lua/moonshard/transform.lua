@@ -8,9 +8,7 @@ local transform = {}
 local KINDS = { "weight", "slot", "other" }
 local FLOATS = { "fp32", "bf16", "fp16", "fp64", "fp8_e4m3", "fp8_e5m2" }
 
----@param dtype string
----@return boolean
-local function is_float(dtype) return dtype:find "^b?fp?%d" ~= nil end
+local is_float = matching.is_float
 
 --- A copy of a table with some fields changed.
 ---@param original table

@@ -2,16 +2,17 @@
 local check = require "moonshard.check"
 local ms = require "moonshard"
 local native = require "moonshard.native"
+local paths = require "moonshard.store.paths"
 local recipe = require "moonshard.recipe"
 
 --- Writes files, unless any of them exists.
 ---@param texts table<string, string> by path
 local function write_new(texts)
-  local paths = check.sorted_keys(texts)
-  for _, path in ipairs(paths) do
+  local targets = check.sorted_keys(texts)
+  for _, path in ipairs(targets) do
     if native.file.stat(path) then check.refuse("%s exists. Give another place for the copy.", path) end
   end
-  for _, path in ipairs(paths) do
+  for _, path in ipairs(targets) do
     native.file.make_folders(path:match "^(.+)/" or ".")
     native.file.replace(path, texts[path])
   end
@@ -21,8 +22,7 @@ end
 ---@param to string?
 ---@return string report
 local function copy_shipped(name, to)
-  local path = to or name .. ".lua"
-  if path:find "/$" or native.file.stat(path) == "folder" then path = path:gsub("/*$", "/", 1) .. name .. ".lua" end
+  local path = paths.file_for(to or name .. ".lua", name .. ".lua")
   write_new { [path] = assert(recipe.shipped(name)) }
   return ("wrote %s. Edit it, then run: moonshard %s --help"):format(path, path)
 end

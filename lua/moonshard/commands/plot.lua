@@ -3,6 +3,7 @@ local chart = require "moonshard.watch.chart"
 local check = require "moonshard.check"
 local ms = require "moonshard"
 local native = require "moonshard.native"
+local paths = require "moonshard.store.paths"
 
 local COLOUR_COUNT = 8
 local USUAL = { "loss", "lr", "grad_norm", "tokens_per_second" }
@@ -157,11 +158,10 @@ return function(words)
     { "run", positional = true, type = "list", required = true, help = "run folders" },
     { "out", type = "string", help = "the page to write (default: plot.html in the first run's folder)" },
   }, words)
-  local path = args.out or args.run[1] .. "/"
-  if path:find "/$" or native.file.stat(path) == "folder" then path = path:gsub("/*$", "/plot.html", 1) end
+  local path = paths.file_for(args.out or args.run[1] .. "/", "plot.html")
   require("moonshard.mesh").world():on_first(function()
     local page = page_of(args.run)
-    native.file.make_folders(path:match "^(.+)/" or ".")
+    native.file.make_folders((paths.split(path)))
     native.file.replace(path, page)
   end)
   ms.print("wrote " .. path)

@@ -135,8 +135,9 @@ local function list_weights(source, options)
   local chosen, left_out, tensors = {}, {}, {}
   for _, entry in ipairs(source.entries) do
     chosen[#chosen + 1] = entry.kind == "weight" and { entry.name, entry } or nil
-    left_out[#left_out + 1] = entry.kind == "other" and entry.dtype:find "^b?fp?%d" and #entry.shape > 0 and entry.name
-      or nil
+    if entry.kind == "other" and matching.is_float(entry.dtype) and #entry.shape > 0 then
+      left_out[#left_out + 1] = entry.name
+    end
   end
   if #chosen == 0 then check.refuse("cannot write safetensors: %s has no weights", source.path) end
   if options.missing and not options.like then

@@ -30,8 +30,7 @@ return function(entries, form, model)
   if form ~= "peft" then
     return merge.entries(entries, model.definition.adapter, function(name) return model:get(name) end)
   end
-  local is_adapter, kept = {}, {}
-  for _, layer in pairs(model.definition.adapter.layers) do is_adapter[layer.a], is_adapter[layer.b] = true, true end
+  local is_adapter, kept = merge.adapter_names(model.definition.adapter), {}
   for _, entry in ipairs(entries) do
     if is_adapter[entry.name] then
       kept[#kept + 1] = { name = "base_model.model." .. entry.name, kind = "weight", reader = entry.reader }

@@ -3,14 +3,22 @@ local native = require "moonshard.native"
 
 local merge = {}
 
+--- The set of the thin matrices' names.
+---@param adapter moonshard.Adapter
+---@return table<string, true>
+function merge.adapter_names(adapter)
+  local found = {}
+  for _, layer in pairs(adapter.layers) do found[layer.a], found[layer.b] = true, true end
+  return found
+end
+
 --- The entries without adapters.
 ---@param entries moonshard.Entry[]
 ---@param adapter moonshard.Adapter
 ---@param get fun(name: string): moonshard.Tensor gives one of the thin matrices
 ---@return moonshard.Entry[]
 function merge.entries(entries, adapter, get)
-  local is_adapter, kept = {}, {}
-  for _, layer in pairs(adapter.layers) do is_adapter[layer.a], is_adapter[layer.b] = true, true end
+  local is_adapter, kept = merge.adapter_names(adapter), {}
   for _, entry in ipairs(entries) do
     local layer, reader = adapter.layers[entry.name], entry.reader
     if entry.kind == "weight" and not is_adapter[entry.name] then

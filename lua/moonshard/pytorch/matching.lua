@@ -5,12 +5,16 @@ local matching = {}
 
 local BUFFERS = { "running_mean", "running_var", "inv_freq", "freqs_cis", "masked_bias" }
 
+---@param dtype string
+---@return boolean
+function matching.is_float(dtype) return dtype:find "^b?fp?%d" ~= nil end
+
 --- Whether a state dict's tensor is known not to be a parameter: by its dtype, by its name, or as GPT-2's causal mask.
 ---@param entry moonshard.Entry
 ---@return boolean
 function matching.is_buffer(entry)
   local reader, last = entry.reader --[[@as any]], entry.name:match "[^.]*$"
-  if not reader.dtype:find "^b?fp?%d" or (last == "bias" and #reader.shape == 4) then return true end
+  if not matching.is_float(reader.dtype) or (last == "bias" and #reader.shape == 4) then return true end
   for _, name in ipairs(BUFFERS) do
     if last == name then return true end
   end

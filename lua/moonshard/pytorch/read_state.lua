@@ -1,5 +1,6 @@
 --- Finds the weights, the optimizer and the step in whatever a trainer saved, and keeps the rest as a frame. Local.
 local frame = require "moonshard.pytorch.frame"
+local matching = require "moonshard.pytorch.matching"
 local names = require "moonshard.store.names"
 local native = require "moonshard.native"
 local python = require "moonshard.pytorch.python"
@@ -106,7 +107,7 @@ end
 local function is_state_dict(at)
   local items = assert(python.pairs_of(at.value))
   for i = 2, at.tensors == #items // 2 and #items or 0, 2 do
-    if #items[i].reader.shape > 0 and items[i].reader.dtype:find "^b?fp?%d" then return true end
+    if #items[i].reader.shape > 0 and matching.is_float(items[i].reader.dtype) then return true end
   end
   return false
 end

@@ -22,6 +22,15 @@ function paths.within(path, folder)
   return inner ~= nil and outer ~= nil and (inner .. "/"):sub(1, #outer + 1) == outer .. "/"
 end
 
+--- The file to write for a path that a user gave: `name` inside it if it is a folder or ends in a slash.
+---@param path string
+---@param name string
+---@return string
+function paths.file_for(path, name)
+  if path:find "/$" or native.file.stat(path) == "folder" then return path:gsub("/*$", "/", 1) .. name end
+  return path
+end
+
 --- The path itself if nothing is there, and otherwise the first free one of PATH-2, PATH-3...
 ---@param path string
 ---@return string
